@@ -1,0 +1,45 @@
+"""Keras 3 layers for the rectifier family of activations."""
+
+from . import functional
+from .layers import (
+    ELU,
+    GELU,
+    DSiLU,
+    ESwish,
+    FlattenTSwish,
+    HardSwish,
+    LeakyReLU,
+    Mish,
+    ReLU,
+    RReLU,
+    SiLU,
+    Softplus,
+    SquaredReLU,
+    TRec,
+)
+from .registry import get, names
+from .trainable import JumpReLU, PReLU, StarReLU, Swish
+
+__all__ = [
+    "ELU",
+    "GELU",
+    "DSiLU",
+    "ESwish",
+    "FlattenTSwish",
+    "HardSwish",
+    "JumpReLU",
+    "LeakyReLU",
+    "Mish",
+    "PReLU",
+    "RReLU",
+    "ReLU",
+    "SiLU",
+    "Softplus",
+    "SquaredReLU",
+    "StarReLU",
+    "Swish",
+    "TRec",
+    "functional",
+    "get",
+    "names",
+]

@@ -1,0 +1,57 @@
+"""Argument checks shared by the functions and the layers. Each returns the clean value."""
+
+import math
+import numbers
+
+import numpy as np
+
+
+def finite(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ValueError(f"`{name}` must be a finite number. Received: {name}={value!r}")
+    return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    number = finite(name, value)
+    if number <= 0:
+        raise ValueError(f"`{name}` must be greater than 0. Received: {name}={value!r}")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
+    return bool(value)
+
+
+def optional_integer(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError(f"`{name}` must be an integer or None. Received: {name}={value!r}")
+    return int(value)
+
+
+def slope_range(lower: object, upper: object) -> tuple[float, float]:
+    low, high = finite("lower", lower), finite("upper", upper)
+    if 0 <= low < high < 1:
+        return low, high
+    message = f"RReLU needs 0 <= lower < upper < 1. Received: lower={lower!r}, upper={upper!r}"
+    if min(low, high) > 1 and low != high:
+        message += (
+            ". The bounds are slopes, not the paper's divisors: "
+            f"pass lower=1/{max(low, high):g}, upper=1/{min(low, high):g}"
+        )
+    raise ValueError(message)
+
+
+def gelu_form(approximate: object) -> str:
+    if isinstance(approximate, bool | np.bool_):
+        return "tanh" if approximate else "none"
+    if approximate not in ("none", "tanh", "sigmoid"):
+        raise ValueError(
+            '`approximate` must be "none", "tanh", "sigmoid", True (tanh) or False (none). '
+            f"Received: approximate={approximate!r}"
+        )
+    return str(approximate)

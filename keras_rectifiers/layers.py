@@ -1,0 +1,157 @@
+"""The layers without weights. `functional` has the formulas."""
+
+from typing import Any
+
+import keras
+
+from . import _arguments as check
+from . import functional
+from ._tensors import Tensor, register
+from .base import Rectifier
+
+
+@register
+class ReLU(Rectifier):
+    """max(0, x)."""
+
+    function = functional.relu
+
+
+@register
+class LeakyReLU(Rectifier):
+    """x if x > 0, else `negative_slope`·x (Maas et al. 2013). Keras's own default slope is 0.3."""
+
+    function = functional.leaky_relu
+
+    def __init__(self, negative_slope: float = 0.01, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.negative_slope = check.finite("negative_slope", negative_slope)
+
+
+@register
+class RReLU(Rectifier):
+    """Randomized leaky ReLU (Xu et al. 2015).
+
+    In training each element draws a fresh slope from U(`lower`, `upper`). At inference the
+    slope is their mean. Without a `seed`, the draws follow `keras.utils.set_random_seed`.
+    """
+
+    function = functional.rrelu
+
+    def __init__(
+        self, lower: float = 1 / 8, upper: float = 1 / 3, seed: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.lower, self.upper = check.slope_range(lower, upper)
+        self.seed = check.optional_integer("seed", seed)
+        self.seed_generator = keras.random.SeedGenerator(self.seed)
+
+    def _arguments(self, x: Tensor, training: bool) -> dict[str, Any]:
+        return self._settings() | {"training": training, "seed": self.seed_generator}
+
+
+@register
+class TRec(Rectifier):
+    """Thresholded rectifier (Konda et al. 2015).
+
+    In training, x if x > `threshold`, else 0. At inference ReLU, unless `keep_threshold`.
+    """
+
+    function = functional.trec
+
+    def __init__(self, threshold: float = 1.0, keep_threshold: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.threshold = check.finite("threshold", threshold)
+        self.keep_threshold = check.flag("keep_threshold", keep_threshold)
+
+    def _arguments(self, x: Tensor, training: bool) -> dict[str, Any]:
+        return self._settings() | {"training": training}
+
+
+@register
+class Softplus(Rectifier):
+    """log(1 + eˣ)."""
+
+    function = functional.softplus
+
+
+@register
+class ELU(Rectifier):
+    """x if x > 0, else `alpha`·(eˣ − 1) (Clevert et al. 2015)."""
+
+    function = functional.elu
+
+    def __init__(self, alpha: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.alpha = check.finite("alpha", alpha)
+
+
+@register
+class SiLU(Rectifier):
+    """x·sigmoid(x) (Elfwing et al. 2017)."""
+
+    function = functional.silu
+
+
+@register
+class DSiLU(Rectifier):
+    """The derivative of SiLU, used as an activation (Elfwing et al. 2017)."""
+
+    function = functional.dsilu
+
+
+@register
+class ESwish(Rectifier):
+    """`beta`·x·sigmoid(x) with a fixed beta (Alcaide 2018, who advises 1 to 2)."""
+
+    function = functional.eswish
+
+    def __init__(self, beta: float = 1.25, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.beta = check.finite("beta", beta)
+
+
+@register
+class FlattenTSwish(Rectifier):
+    """x·sigmoid(x) + `threshold` if x ≥ 0, else `threshold` (Chieng et al. 2018)."""
+
+    function = functional.flatten_t_swish
+
+    def __init__(self, threshold: float = -0.2, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.threshold = check.finite("threshold", threshold)
+
+
+@register
+class GELU(Rectifier):
+    """Gaussian error linear unit (Hendrycks and Gimpel 2016).
+
+    `approximate` is "none", "tanh" or "sigmoid". As in Keras, True is "tanh" and False "none".
+    """
+
+    function = functional.gelu
+
+    def __init__(self, approximate: str | bool = "none", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.approximate = check.gelu_form(approximate)
+
+
+@register
+class SquaredReLU(Rectifier):
+    """max(0, x)² (So et al. 2021)."""
+
+    function = functional.squared_relu
+
+
+@register
+class Mish(Rectifier):
+    """x·tanh(softplus(x)) (Misra 2019)."""
+
+    function = functional.mish
+
+
+@register
+class HardSwish(Rectifier):
+    """x·clip(x + 3, 0, 6)/6 (Howard et al. 2019)."""
+
+    function = functional.hard_swish

@@ -1,0 +1,202 @@
+"""The layers that learn their parameters."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from . import _arguments as check
+from . import functional
+from ._tensors import Tensor, like, register
+from .base import Rectifier
+
+SMALLEST_THRESHOLD = 1e-6
+
+
+class TrainableRectifier(Rectifier):
+    """A rectifier with weights: one value per channel along `axis`, or one shared if it is None.
+
+    The weights exist from construction when their shape is known by then, that is, when they
+    are shared or `channels` is given. Otherwise they are made when the layer is built.
+    """
+
+    def __init__(
+        self,
+        parameters: dict[str, tuple[Any, Any, Any]],
+        axis: int | None,
+        channels: int | None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.axis = check.optional_integer("axis", axis)
+        self.channels = check.optional_integer("channels", channels)
+        if self.channels is not None and (self.axis is None or self.channels < 1):
+            raise ValueError(
+                "`channels` must be at least 1 and needs an `axis`. "
+                f"Received: axis={axis!r}, channels={channels!r}"
+            )
+        self._parameter_names = tuple(parameters)
+        for name, (initializer, regularizer, constraint) in parameters.items():
+            if isinstance(initializer, numbers.Real):
+                value = check.finite(f"{name}_initializer", initializer)
+                initializer = keras.initializers.Constant(value)
+            setattr(self, f"{name}_initializer", keras.initializers.get(initializer))
+            setattr(self, f"{name}_regularizer", keras.regularizers.get(regularizer))
+            setattr(self, f"{name}_constraint", keras.constraints.get(constraint))
+        self.built = False
+        if self.axis is None or self.channels is not None:
+            self.build(None)
+
+    def build(self, input_shape: Any) -> None:
+        if self.weights:
+            return
+        shape: tuple[int, ...] = ()
+        if self.axis is not None:
+            shape = (self.channels or self._channels_in(input_shape, self.axis),)
+            rank = self.axis + 1 if self.axis >= 0 else -self.axis
+            self.input_spec = keras.InputSpec(min_ndim=rank, axes={self.axis: shape[0]})
+        for name in self._parameter_names:
+            options = self._weight_options(name)
+            # No autocast: the functions compute half types in float32.
+            setattr(self, name, self.add_weight(shape=shape, name=name, autocast=False, **options))
+
+    def _channels_in(self, input_shape: Any, axis: int) -> int:
+        if not -len(input_shape) <= axis < len(input_shape) or input_shape[axis] is None:
+            raise ValueError(
+                f"{type(self).__name__} learns one value per channel, so `axis` must be an axis "
+                "of known size. Choose another, or pass axis=None to share one value. "
+                f"Received: axis={axis}, input_shape={tuple(input_shape)}"
+            )
+        return input_shape[axis]
+
+    def _weight_options(self, name: str) -> dict[str, Any]:
+        roles = ("initializer", "regularizer", "constraint")
+        options = {role: getattr(self, f"{name}_{role}") for role in roles}
+        if type(options["initializer"]) is keras.initializers.Constant:
+            # Keras's own would round a float64 weight to float32 on the way.
+            value = options["initializer"].value
+            options["initializer"] = lambda shape, dtype=None: np.full(shape, value, dtype)
+        return options
+
+    def _arguments(self, x: Tensor, training: bool) -> dict[str, Any]:
+        weights = {name: getattr(self, name) for name in self._parameter_names}
+        if self.axis is None:
+            return weights
+        trailing = len(x.shape) - 1 - self.axis % len(x.shape)
+        return {name: ops.reshape(w, (-1,) + (1,) * trailing) for name, w in weights.items()}
+
+
+@register
+class PReLU(TrainableRectifier):
+    """A leaky ReLU whose slope `alpha` is learned (He et al. 2015)."""
+
+    function = functional.prelu
+
+    def __init__(
+        self,
+        alpha_initializer: Any = 0.25,
+        alpha_regularizer: Any = None,
+        alpha_constraint: Any = None,
+        axis: int | None = None,
+        channels: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        alpha = (alpha_initializer, alpha_regularizer, alpha_constraint)
+        super().__init__({"alpha": alpha}, axis, channels, **kwargs)
+
+
+@register
+class Swish(TrainableRectifier):
+    """x·sigmoid(`beta`·x) with a learned beta (Ramachandran et al. 2017)."""
+
+    function = functional.swish
+
+    def __init__(
+        self,
+        beta_initializer: Any = 1.0,
+        beta_regularizer: Any = None,
+        beta_constraint: Any = None,
+        axis: int | None = None,
+        channels: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        beta = (beta_initializer, beta_regularizer, beta_constraint)
+        super().__init__({"beta": beta}, axis, channels, **kwargs)
+
+
+@register
+class StarReLU(TrainableRectifier):
+    """`scale`·max(0, x)² + `bias`, both learned (Yu et al. 2022). The weights are in that order."""
+
+    function = functional.star_relu
+
+    def __init__(
+        self,
+        scale_initializer: Any = functional.STAR_SCALE,
+        bias_initializer: Any = functional.STAR_BIAS,
+        scale_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        scale_constraint: Any = None,
+        bias_constraint: Any = None,
+        axis: int | None = None,
+        channels: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        scale = (scale_initializer, scale_regularizer, scale_constraint)
+        bias = (bias_initializer, bias_regularizer, bias_constraint)
+        super().__init__({"scale": scale, "bias": bias}, axis, channels, **kwargs)
+
+
+@register
+class JumpReLU(TrainableRectifier):
+    """x if x > `threshold`, else 0, with a learned threshold (Rajamanoharan et al. 2024).
+
+    The threshold learns from the inputs within `bandwidth`/2 of it. It is raised to at least
+    1e-6 at initialization and after each update, whatever constraint is given.
+    """
+
+    function = functional.jump_relu
+
+    def __init__(
+        self,
+        threshold_initializer: Any = 0.001,
+        threshold_regularizer: Any = None,
+        threshold_constraint: Any = None,
+        bandwidth: float = 0.001,
+        axis: int | None = -1,
+        channels: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if isinstance(threshold_initializer, numbers.Real):
+            check.positive("threshold_initializer", threshold_initializer)
+        threshold = (threshold_initializer, threshold_regularizer, threshold_constraint)
+        super().__init__({"threshold": threshold}, axis, channels, **kwargs)
+        self.bandwidth = check.positive("bandwidth", bandwidth)
+
+    def _weight_options(self, name: str) -> dict[str, Any]:
+        options = super()._weight_options(name)
+        keep_positive = _KeepPositive(options["constraint"])
+
+        def initializer(shape: Any, dtype: Any = None) -> Tensor:
+            return _at_least_smallest(options["initializer"](shape, dtype=dtype))
+
+        return options | {"initializer": initializer, "constraint": keep_positive}
+
+    def _arguments(self, x: Tensor, training: bool) -> dict[str, Any]:
+        return super()._arguments(x, training) | {"bandwidth": self.bandwidth}
+
+
+class _KeepPositive(keras.constraints.Constraint):
+    def __init__(self, first: Callable[[Tensor], Tensor] | None) -> None:
+        self.first = first
+
+    def __call__(self, w: Tensor) -> Tensor:
+        return _at_least_smallest(self.first(w) if self.first else w)
+
+
+def _at_least_smallest(threshold: Tensor) -> Tensor:
+    threshold = ops.convert_to_tensor(threshold)
+    return ops.maximum(threshold, like(SMALLEST_THRESHOLD, threshold))

@@ -1,0 +1,125 @@
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import keras_rectifiers as kr
+import reference
+from backends import run_python
+from reference import ROWS
+
+# Never regenerate this file: it stands for the models that users have saved.
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "every_layer.keras"
+
+# name in the fixture: class, stored arguments, reference
+STORED = {
+    "relu": (kr.ReLU, {}, ROWS["relu"]),
+    "leaky_relu": (kr.LeakyReLU, {"negative_slope": 0.2}, reference.leaky(0.2)),
+    "rrelu": (kr.RReLU, {"lower": 0.1, "upper": 0.5, "seed": 7}, reference.leaky(0.3)),
+    "trec": (kr.TRec, {"threshold": 0.5, "keep_threshold": True}, reference.jump(0.5)),
+    "softplus": (kr.Softplus, {}, ROWS["softplus"]),
+    "elu": (kr.ELU, {"alpha": 0.7}, reference.elu(0.7)),
+    "silu": (kr.SiLU, {}, ROWS["silu"]),
+    "dsilu": (kr.DSiLU, {}, ROWS["dsilu"]),
+    "eswish": (kr.ESwish, {"beta": 1.0}, ROWS["silu"]),
+    "flatten_t_swish": (
+        kr.FlattenTSwish,
+        {"threshold": -0.5},
+        reference.Row(lambda x: max(x, 0) * reference.s(x) - 0.5, None),
+    ),
+    "gelu": (kr.GELU, {"approximate": "none"}, ROWS["gelu"]),
+    "gelu_tanh": (kr.GELU, {"approximate": "tanh"}, ROWS["gelu_tanh"]),
+    "gelu_sigmoid": (kr.GELU, {"approximate": "sigmoid"}, ROWS["gelu_sigmoid"]),
+    # These four hold weights that differ from their initial values.
+    "prelu": (kr.PReLU, {"axis": -1}, reference.leaky(0.4)),
+    "swish": (kr.Swish, {"axis": None}, reference.swish(1.5)),
+    "star_relu": (kr.StarReLU, {"axis": 1, "channels": 3}, reference.star(0.6, -0.1)),
+    "jump_relu": (kr.JumpReLU, {"bandwidth": 0.01}, reference.jump(0.75)),
+    "squared_relu": (kr.SquaredReLU, {}, ROWS["squared_relu"]),
+    "mish": (kr.Mish, {}, ROWS["mish"]),
+    "hard_swish": (kr.HardSwish, {}, ROWS["hard_swish"]),
+}
+FUNCTIONS = [getattr(kr.functional, name) for name in ROWS if not name.startswith("gelu_")]
+
+
+def test_the_stored_model_opens_whole():
+    model = keras.saving.load_model(FIXTURE)
+    x = np.linspace(-4, 4, 30, dtype="float32").reshape(10, 3)
+    outputs = model.predict_on_batch(x)
+    assert set(STORED) == set(kr.names())
+    for name, (cls, arguments, row) in STORED.items():
+        layer = model.get_layer(name)
+        assert type(layer) is cls
+        assert keras.saving.get_registered_name(cls) == f"keras_rectifiers>{cls.__name__}"
+        assert arguments.items() <= layer.get_config().items()
+        np.testing.assert_allclose(outputs[name], reference.evaluate(row.value, x), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_config_round_trip_keeps_the_arguments(name):
+    cls, arguments, _ = STORED[name]
+    config = cls(**arguments, name="site", dtype="mixed_float16").get_config()
+    copy = cls.from_config(config)
+    assert copy.get_config() == config
+    assert (copy.name, copy.compute_dtype) == ("site", "float16")
+    assert all(getattr(copy, key) == value for key, value in arguments.items())
+
+
+def test_a_config_keeps_initializer_regularizer_and_constraint():
+    layer = kr.StarReLU(0.5, "zeros", bias_regularizer="l2", scale_constraint="non_neg")
+    copy = kr.StarReLU.from_config(layer.get_config())
+    assert copy.get_weights() == [0.5, 0]
+    assert isinstance(copy.bias.regularizer, keras.regularizers.L2)
+    assert isinstance(copy.scale.constraint, keras.constraints.NonNeg)
+
+
+def every_use():
+    inputs = keras.Input((4, 3))
+    outputs = [kr.functional.eswish(inputs, 1.5)]
+    for make in [*(lambda n=n: kr.get(n) for n in ROWS), *(lambda f=f: f for f in FUNCTIONS)]:
+        cell = layers.LSTM(1, activation=make(), return_sequences=True)
+        steps = [layers.Dense(2, make()), layers.Conv1D(2, 1, activation=make())]
+        outputs += [step(inputs) for step in (*steps, layers.Bidirectional(cell))]
+    return keras.Model(inputs, layers.concatenate(outputs))
+
+
+RELOAD = """
+import sys, keras, numpy, keras_rectifiers
+model = keras.saving.load_model(sys.argv[1] + "/model.keras")
+y = model(numpy.load(sys.argv[1] + "/x.npy"))
+numpy.save(sys.argv[1] + "/y.npy", keras.ops.convert_to_numpy(y))
+for layer in model.layers:
+    layer = getattr(layer, "backward_layer", layer)
+    if hasattr(layer, "activation"):
+        print(layer.activation.__module__.split(".")[0])
+"""
+
+
+def test_layers_and_functions_come_back_as_ours_inside_other_layers(tmp_path):
+    model = every_use()
+    x = np.random.normal(size=(2, 4, 3)).astype("float32")
+    model(x)
+    model.set_weights([np.abs(weight) * 0.9 for weight in model.get_weights()])
+    expected = ops.convert_to_numpy(model(x))
+
+    clone = keras.models.clone_model(model)
+    clone.set_weights(model.get_weights())
+    np.testing.assert_array_equal(ops.convert_to_numpy(clone(x)), expected)
+
+    model.save(tmp_path / "model.keras")
+    np.save(tmp_path / "x.npy", x)
+    packages = run_python("-c", RELOAD, tmp_path).split()
+    assert packages == ["keras_rectifiers"] * 3 * (len(ROWS) + len(FUNCTIONS))
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected)
+
+
+@pytest.mark.parametrize("name", ["rrelu", "prelu", "jump_relu"])
+def test_a_recurrent_activation_trains(name):
+    activation = kr.get(name, **({"channels": 2} if name == "jump_relu" else {}))
+    model = keras.Sequential([keras.Input((4, 3)), layers.Bidirectional(layers.LSTM(2, activation))])
+    model.compile(keras.optimizers.Adam(0.02), "mse")
+    x = np.random.normal(size=(64, 4, 3)).astype("float32")
+    loss = model.fit(x, np.full((64, 4), 0.5, "float32"), epochs=5, verbose=0).history["loss"]
+    assert loss[-1] < loss[0]

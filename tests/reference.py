@@ -1,0 +1,139 @@
+"""The activations from their papers' formulas, in mpmath. Imports nothing under test.
+
+`ROWS` has one row per activation: its value and its derivative, as documented at a kink.
+"""
+
+import functools
+from collections import namedtuple
+
+import ml_dtypes
+import mpmath as mp
+import numpy as np
+
+mp.mp.dps = 30
+
+Row = namedtuple("Row", "value derivative")
+
+# dtype: (rtol, atol)
+CONTRACT = {
+    "float64": (2e-15, 2e-14),
+    "float32": (1e-6, 5e-6),
+    "float16": (1e-3, 5e-6),
+    "bfloat16": (8e-3, 5e-6),
+}
+
+
+def s(x):
+    return 1 / (1 + mp.exp(-x))
+
+
+def softplus(x):
+    return mp.log1p(mp.exp(x))
+
+
+def dsilu(x):
+    return s(x) * (1 + x * s(-x))
+
+
+def leaky(slope):
+    return Row(lambda x: x if x > 0 else slope * x, lambda x: 1 if x > 0 else slope)
+
+
+def jump(threshold):
+    return Row(lambda x: x if x > threshold else 0, lambda x: int(x > threshold))
+
+
+def swish(beta):
+    return Row(lambda x: x * s(beta * x), lambda x: dsilu(beta * x))
+
+
+def elu(alpha):
+    return Row(
+        lambda x: x if x > 0 else alpha * mp.expm1(x),
+        lambda x: 1 if x > 0 else alpha * mp.exp(x),
+    )
+
+
+def star(scale, bias):
+    return Row(lambda x: scale * max(x, 0) ** 2 + bias, lambda x: 2 * scale * max(x, 0))
+
+
+def gelu_tanh():
+    a, b = mp.sqrt(2 / mp.pi), mp.mpf("0.044715")
+
+    def t(x):
+        return mp.tanh(a * (x + b * x**3))
+
+    return Row(
+        lambda x: x * (1 + t(x)) / 2,
+        lambda x: (1 + t(x)) / 2 + x * (1 - t(x) ** 2) * a * (1 + 3 * b * x**2) / 2,
+    )
+
+
+ROWS = {
+    "relu": leaky(0),
+    "leaky_relu": leaky(mp.mpf("0.01")),
+    "rrelu": leaky(mp.mpf(11) / 48),
+    "trec": leaky(0),
+    "softplus": Row(softplus, s),
+    "elu": elu(1),
+    "silu": swish(1),
+    "dsilu": Row(dsilu, lambda x: s(x) * s(-x) * (2 + x * (s(-x) - s(x)))),
+    "eswish": Row(lambda x: 1.25 * x * s(x), lambda x: 1.25 * dsilu(x)),
+    "flatten_t_swish": Row(
+        lambda x: (x * s(x) if x >= 0 else 0) - mp.mpf("0.2"),
+        lambda x: dsilu(x) if x > 0 else 0,
+    ),
+    "gelu": Row(lambda x: x * mp.ncdf(x), lambda x: mp.ncdf(x) + x * mp.npdf(x)),
+    "gelu_tanh": gelu_tanh(),
+    "gelu_sigmoid": swish(mp.mpf("1.702")),
+    "prelu": leaky(0.25),
+    "swish": swish(1),
+    "squared_relu": star(1, 0),
+    "star_relu": star(1 / mp.sqrt(1.25), -0.5 / mp.sqrt(1.25)),
+    "jump_relu": jump(0.001),
+    "mish": Row(
+        lambda x: x * mp.tanh(softplus(x)),
+        lambda x: mp.tanh(softplus(x)) + x * s(x) * mp.sech(softplus(x)) ** 2,
+    ),
+    "hard_swish": Row(
+        lambda x: x * min(max(x + 3, 0), 6) / 6,
+        lambda x: 0 if x < -3 else 1 if x >= 3 else (2 * x + 3) / 6,
+    ),
+}
+
+
+def evaluate(formula, x):
+    x = np.asarray(x, "float64")
+    return np.reshape([float(formula(mp.mpf(value))) for value in x.flat], x.shape)
+
+
+@functools.cache
+def points(dtype):
+    """Every finite value of a half type; for the others a dense middle, the kinks and both ends."""
+    if dtype in ("float16", "bfloat16"):
+        x = np.arange(2**16, dtype="uint16").view(getattr(ml_dtypes, dtype, dtype))
+        return x[np.isfinite(x.astype("float32"))]
+    far = np.append(np.geomspace(1e-30, 3e38, 300), [2e19, 1.9e19, np.finfo("float32").max])
+    middle = np.random.default_rng(0).uniform(-40, 40, 1500)
+    kinks = np.array([-3, 0.001, 1, 3], dtype)
+    beside = [np.nextafter(kinks, -np.inf), kinks, np.nextafter(kinks, np.inf)]
+    return np.concatenate([far, -far, middle, middle / 8, [0], *beside]).astype(dtype)
+
+
+@functools.cache
+def truth(name, dtype):
+    """The values and derivatives of an activation at `points(dtype)`."""
+    x = points(dtype).astype("float64")
+    row = ROWS[name]
+    if name == "jump_relu":  # A threshold is compared in the tensor's dtype.
+        row = jump(float(np.array(0.001, points(dtype).dtype)))
+    return evaluate(row.value, x), evaluate(row.derivative, x)
+
+
+def assert_meets_contract(actual, expected, dtype, x):
+    rtol, atol = CONTRACT[dtype]
+    fits = np.abs(expected) <= float(ml_dtypes.finfo(dtype).max)
+    error = np.abs(np.asarray(actual).astype("float64") - expected)
+    bad = fits & ~(error <= atol + rtol * np.abs(expected))
+    assert not bad.any(), f"x={x[bad][:5]}: got {np.asarray(actual)[bad][:5]}, {expected[bad][:5]}"
