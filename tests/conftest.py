@@ -2,7 +2,7 @@ import os
 
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("JAX_ENABLE_X64", "1")
+os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 import keras

@@ -1,4 +1,5 @@
 import keras
+import ml_dtypes
 import mpmath as mp
 import numpy as np
 import pytest
@@ -35,6 +36,7 @@ def test_values_and_gradients_meet_the_contract(name, dtype):
     value, derivative = truth(name, dtype)
     # Processors read a subnormal float32 as 0, which puts it on the kink.
     normal = (np.abs(x.astype("float64")) >= np.finfo("float32").tiny) | (x == 0)
+    normal &= np.abs(value) <= float(ml_dtypes.finfo(dtype).max)  # The contract's own condition.
     for mode in MODES:
         y, gradient = value_and_gradients(layer_for(name, dtype), x, mode=mode)
         assert_meets_contract(y, value, dtype, x)
@@ -125,5 +127,6 @@ def test_agrees_with_torch_nn(name, module, options):
     import torch
 
     x = np.arange(-12, 12, 0.125, dtype="float32")
+    x = x[x != -3]  # At this kink of HardSwish, PyTorch takes the derivative from the left.
     theirs = value_and_gradients(getattr(torch.nn, module)(**options).eval(), x)
     np.testing.assert_allclose(value_and_gradients(kr.get(name), x), theirs, rtol=1e-6, atol=5e-6)

@@ -7,7 +7,7 @@ from keras import layers, ops
 
 import keras_rectifiers as kr
 import reference
-from backends import run_python
+from backends import BACKEND, run_python
 from reference import ROWS
 
 # Never regenerate this file: it stands for the models that users have saved.
@@ -117,6 +117,8 @@ def test_layers_and_functions_come_back_as_ours_inside_other_layers(tmp_path):
 
 @pytest.mark.parametrize("name", ["rrelu", "prelu", "jump_relu"])
 def test_a_recurrent_activation_trains(name):
+    if name == "rrelu" and BACKEND == "jax":
+        pytest.skip("Keras's RNN loop on JAX can't advance a seed, Dropout's or ours")
     activation = kr.get(name, **({"channels": 2} if name == "jump_relu" else {}))
     model = keras.Sequential([keras.Input((4, 3)), layers.Bidirectional(layers.LSTM(2, activation))])
     model.compile(keras.optimizers.Adam(0.02), "mse")

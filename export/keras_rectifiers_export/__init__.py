@@ -1,0 +1,21 @@
+"""Export a Keras model to ONNX or SavedModel, and prove that the file computes the same.
+
+The functions load on first use: the command line has to set up TensorFlow before importing it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import ExportError, UsageError
+from .report import Report
+
+if TYPE_CHECKING:
+    from .api import to_onnx, to_saved_model, verify
+
+__all__ = ["ExportError", "Report", "UsageError", "to_onnx", "to_saved_model", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(importlib.import_module(".api", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,73 @@
+"""Measuring how much of a difference rounding alone can explain, by asking Keras itself."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import ml_dtypes
+import numpy as np
+from keras import ops, tree
+
+from keras_rectifiers.inspection import intercept
+
+from ..source import Source
+from .cases import Case
+
+# dtype: (default rtol, the relative error that one layer's arithmetic can plausibly make)
+LIMITS = {
+    "float64": (1e-12, 4e-15),
+    "float32": (1e-5, 2e-6),
+    "float16": (4e-3, 1e-3),
+    "bfloat16": (3e-2, 8e-3),
+}
+_SEEDS = 4
+
+
+def _is_float(value: Any) -> bool:
+    return ops.is_tensor(value) and keras.backend.is_float_dtype(value.dtype)
+
+
+def nudged_runs(source: Source, case: Case, dtype: str) -> Iterator[list[np.ndarray]]:
+    """The model's outputs with every layer's input moved by a few roundings, one way and back.
+
+    Depth amplifies such noise as it does a right file's rounding, and a value within rounding of
+    a jump lands on each side of it in turn.
+    """
+    for seed in range(_SEEDS):
+        for sign in (1, -1):
+            yield _nudged_run(source, case, sign * LIMITS[dtype][1], np.random.default_rng(seed))
+
+
+def _nudged_run(source: Source, case: Case, size: float, rng: Any) -> list[np.ndarray]:
+    def nudge(tensor: Any) -> Any:
+        array = np.asarray(tensor) if _is_float(tensor) else None
+        if array is None or np.array_equal(array, np.round(array)):  # Ids and masks are exact.
+            return tensor
+        signs = rng.integers(0, 2, array.shape, dtype="int8") * 2 - 1
+        return tensor * (1 + size * signs.astype(array.dtype))
+
+    def around(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call(*tree.map_structure(nudge, args), **kwargs)
+
+    inputs = [nudge(ops.convert_to_tensor(x)) for x in case.inputs]
+    layers = [x for x in source.layers.values() if not isinstance(x, keras.Model)]
+    with intercept(layers, around):
+        return source.run(inputs)
+
+
+def overflowing_rows(source: Source, case: Case, dtype: str) -> np.ndarray:
+    """The examples for which some layer's output, in Keras, is NaN or too large for `dtype`."""
+    rows = np.zeros(case.rows, bool)
+    largest = float(ml_dtypes.finfo(dtype).max)
+
+    def around(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = call(*args, **kwargs)
+        for array in map(np.asarray, filter(_is_float, tree.flatten(outputs))):
+            if array.shape[:1] == rows.shape:
+                fits = np.abs(array.astype(float)) <= largest
+                rows[~fits.reshape(len(rows), -1).all(axis=1)] = True
+        return outputs
+
+    with intercept(source.layers.values(), around):
+        source.run(case.inputs)
+    return rows
