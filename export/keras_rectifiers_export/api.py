@@ -75,9 +75,9 @@ def to_onnx(
             precision.narrow_to_float32(onnx_model)
         # The fast forms count on float32's range.
         rewrites = rewrite(onnx_model, "portable" if dtype == "float16" else optimize_for)
-        finish(onnx_model, source.signature.inputs, check.describe_outputs(shapes))
         if dtype == "float16":
             onnx_model = precision.to_float16(onnx_model)
+        finish(onnx_model, source.signature.inputs, check.describe_outputs(shapes))
         ir.save(onnx_model, staged, format="protobuf")
         del onnx_model, traced  # The check loads its own copy.
         begin("checking the file in onnxruntime")

@@ -107,27 +107,27 @@ def trace(source: Source) -> Trace:
 def _refuse_impure(traced: Trace, source: Source, updated: dict[str, Any]) -> None:
     graph = traced.function.graph
     library = {f.signature.name: f for f in graph.as_graph_def().library.function}
-    ops = ancestors(graph.outputs)
+    ops = _ancestors(graph.outputs)
     for op in ops:
         for name, kind in _with_bodies(op.node_def, library):
             if _RANDOM_OP.search(kind):
                 raise ExportError(
                     f"The output is random at inference: {traced.place_of(name)} draws random "
-                    "numbers, so no file could be checked against it. Call that layer without "
-                    "training=True, or take the noise as an input of the model."
+                    "numbers, so no file could be checked against it. Remove training=True from "
+                    "the call of that layer, or of an earlier one (Keras passes it on), or take "
+                    "the noise as an input of the model."
                 )
-    for op in ops:
-        if op.name in updated:
-            variable = updated[op.name]
-            owners = [p for p, x in source.layers.items() if any(v is variable for v in x.variables)]
+    changed = {id(updated[op.name]) for op in ops if op.name in updated}
+    for path, layer in reversed([(source.model.name, source.model), *source.layers.items()]):
+        if getattr(layer, "stateful", False) or changed & set(map(id, layer.variables)):
             raise ExportError(
-                f"The layer {(owners or [source.model.name])[-1]!r} carries state from one call to "
-                "the next, which a file can't. Take the state as an input and return it as an "
-                "output (for an RNN: stateful=False, initial_state and return_state=True)."
+                f"The layer {path!r} carries state from one call to the next, which a file can't. "
+                "Take the state as an input and return it as an output (for an RNN: "
+                "stateful=False, initial_state and return_state=True)."
             )
 
 
-def ancestors(tensors: Sequence[Any]) -> list[Any]:
+def _ancestors(tensors: Sequence[Any]) -> list[Any]:
     """The ops that `tensors` are computed from."""
     found = {tensor.op.name: tensor.op for tensor in tensors}
     queue = list(found.values())

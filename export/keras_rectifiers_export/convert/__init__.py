@@ -69,10 +69,11 @@ def _attach_weights(graph: ir.Graph, names: list[str], traced: Trace) -> None:
 def _refuse_unconverted(graph: Any, traced: Trace, outer: str = "") -> None:
     for node in graph.get_nodes():
         name = f"{outer}/{node.name}"
-        if not node.need_skip() and not node.is_const() and not node.is_graph_input():
+        bodies = node.get_body_graphs() or {}
+        if not (bodies or node.need_skip() or node.is_const() or node.is_graph_input()):
             raise ExportError(
                 f"tf2onnx can't convert the TensorFlow op {node.type} in {traced.place_of(name)}. "
                 "Write that step with other ops, move it out of the model, or use to_saved_model."
             )
-        for body in (node.get_body_graphs() or {}).values():
+        for body in bodies.values():
             _refuse_unconverted(body, traced, name)

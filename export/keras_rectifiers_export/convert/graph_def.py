@@ -27,6 +27,7 @@ def prepare(traced: Trace) -> tuple[Any, list[str], list[str]]:
         if node.name in captures:
             _make_constant(node, *captures[node.name], traced)
     _allow_inlining(definition)
+    _sign_without_bitcast(definition)
     with tf.Graph().as_default():
         definition = tf_loader.tf_optimize(inputs, outputs, definition)
     _hide_from_pattern_rewriters(definition)
@@ -47,11 +48,35 @@ def _make_constant(node: Any, value: Any, placeholder: Any, traced: Trace) -> No
 
 
 def _allow_inlining(definition: Any) -> None:
-    """Keras wraps grouped convolutions in an XLA function, which would stay an opaque call."""
+    """Keras wraps grouped convolutions in an XLA function, which would stay an opaque call.
+
+    Loops have to stay whole: tf2onnx can't read the Switch and Merge nodes they would become.
+    """
     functions = definition.library.function
     for holder in (*definition.node, *functions, *(n for f in functions for n in f.node_def)):
-        for attribute in ("_XlaMustCompile", "_noinline"):
+        for attribute in ("_XlaMustCompile", "_noinline", "_lower_using_switch_merge"):
             holder.attr.pop(attribute, None)
+
+
+def _sign_without_bitcast(definition: Any) -> None:
+    """Keras's argmax and argmin read a float's sign bit, through a Bitcast that tf2onnx lacks."""
+    nodes = {node.name: node for node in definition.node}
+    for less in [node for node in definition.node if node.op == "Less"]:
+        mask = nodes.get(less.input[0])
+        cast = nodes.get(mask.input[0]) if mask and mask.op == "BitwiseAnd" else None
+        if not cast or cast.op != "Bitcast" or cast.attr["T"].type != tf.float32.as_datatype_enum:
+            continue
+        constants = [nodes.get(node.input[1]) for node in (mask, less)]
+        values = [c and c.op == "Const" and list(c.attr["value"].tensor.int_val) for c in constants]
+        if values == [[tf.int32.min], [0]]:
+            # x + 1/x is negative exactly when the bit is set, for −0 too.
+            x = cast.input[0]
+            steps = [("Reciprocal", [x]), ("AddV2", [x, f"{less.name}/0"]), ("ZerosLike", [x])]
+            for number, (op, inputs) in enumerate(steps):
+                step = definition.node.add(name=f"{less.name}/{number}", op=op, input=inputs)
+                step.attr["T"].CopyFrom(cast.attr["T"])
+            less.input[:] = [f"{less.name}/1", f"{less.name}/2"]
+            less.attr["T"].CopyFrom(cast.attr["T"])
 
 
 def _hide_from_pattern_rewriters(definition: Any) -> None:

@@ -12,6 +12,8 @@ from .graphs import operands
 
 
 def finish(model: ir.Model, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    _sort(model.graph)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.RemoveUnusedNodesPass()(model)
     common.IdentityEliminationPass()(model)
     common.OutputFixPass()(model)

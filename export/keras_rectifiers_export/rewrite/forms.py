@@ -19,6 +19,10 @@ def _silu(op: Builder, x: ir.Value) -> ir.Value:
     return op.Mul(x, op.Sigmoid(x))  # onnxruntime fuses this pair.
 
 
+def _swish(op: Builder, x: ir.Value, beta: float) -> ir.Value:
+    return op.Mul(x, op.Sigmoid(op.Mul(x, beta)))
+
+
 def _dsilu(op: Builder, x: ir.Value) -> ir.Value:
     # HardSigmoid gives 1 − s without leaving the blocked layout, as Sub would.
     s = op.Sigmoid(x)
@@ -68,7 +72,7 @@ def _square(op: Builder, x: ir.Value) -> ir.Value:
     return op.Mul(x, x)
 
 
-# kind: (first opset, form), best first
+# kind: (first opset, form), newest first. onnxruntime 1.32 runs Swish in opset 24 only.
 _PORTABLE: dict[str, list[tuple[int, Form]]] = {
     "relu": [(0, lambda op, x: op.Relu(x))],
     "leaky_relu": [(0, lambda op, x, slope: op.LeakyRelu(x, alpha=slope))],
@@ -76,11 +80,8 @@ _PORTABLE: dict[str, list[tuple[int, Form]]] = {
     "elu": [(0, lambda op, x, alpha: op.Elu(x, alpha=alpha))],
     "celu": [(0, lambda op, x, alpha: op.Celu(x, alpha=alpha))],
     "softplus": [(0, lambda op, x: op.Softplus(x))],
-    "silu": [(24, lambda op, x: op.Swish(x)), (0, _silu)],
-    "swish": [
-        (24, lambda op, x, beta: op.Swish(x, alpha=beta)),
-        (0, lambda op, x, beta: op.Mul(x, op.Sigmoid(op.Mul(x, beta)))),
-    ],
+    "silu": [(25, _silu), (24, lambda op, x: op.Swish(x)), (0, _silu)],
+    "swish": [(25, _swish), (24, lambda op, x, beta: op.Swish(x, alpha=beta)), (0, _swish)],
     "flatten_t_swish": [(0, lambda op, x: _silu(op, op.Relu(x)))],
     "dsilu": [(0, _dsilu)],
     "gelu": [(20, lambda op, x: op.Gelu(x)), (0, _gelu_from_erf)],
@@ -97,7 +98,7 @@ _CPU: dict[str, Form] = {
     "softplus": _fast_softplus,
     "mish": _fast_mish,
     "silu": _silu,
-    "swish": _PORTABLE["swish"][-1][1],
+    "swish": _swish,
 }
 
 

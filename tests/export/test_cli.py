@@ -1,0 +1,115 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import keras_rectifiers as kr
+from backends import run_python
+from exporting import chain, mlp, normal, ops_in, run
+from keras_rectifiers_export import UsageError, to_onnx
+from keras_rectifiers_export.loading import load_model
+
+CUSTOM = """
+import keras
+print("a module that prints")
+class Double(keras.layers.Layer):
+    def call(self, x):
+        return 2 * x
+"""
+
+
+def command(*arguments, **options):
+    program = Path(sys.executable).with_name("keras-rectifiers")
+    # A backend that isn't installed, and a log level that shows everything.
+    env = os.environ | {"KERAS_BACKEND": "openvino", "TF_CPP_MIN_LOG_LEVEL": "0"}
+    done = subprocess.run([program, *arguments], capture_output=True, text=True, env=env, **options)
+    noise = [line for line in done.stderr.splitlines() if not line.startswith("keras-rectifiers")]
+    return done.returncode, done.stdout, done.stderr, noise
+
+
+def test_help_loads_no_heavy_library():
+    assert "export" in command("--help")[1]
+    code = "import sys, keras_rectifiers_export.cli; print(*sys.modules)"
+    assert not {"keras", "tensorflow", "onnx", "numpy"} & set(run_python("-c", code).split())
+    assert command("export", "model.keras")[0] == 2
+
+
+def test_export_and_verify(tmp_path):
+    folder = tmp_path / "mes modèles $HOME"
+    folder.mkdir()
+    model, x = mlp(kr.Mish()), normal(4, 6)
+    model.save(folder / "é.keras")
+    np.savez(folder / "x y.npz", features=x.astype(float), labels=np.arange(4))
+    files = [folder / "é.keras", folder / "é.onnx", "--sample", folder / "x y.npz"]
+
+    status, out, _, noise = command("export", *files, "--optimize-for", "portable", "--opset", "18")
+    assert (status, noise) == (0, []) and out.startswith("Verified") and "opset 18" in out
+    assert ops_in(folder / "é.onnx")["Mish"] == 1
+    np.testing.assert_allclose(run(folder / "é.onnx", x), model(x), atol=1e-5)
+
+    to_onnx(mlp(kr.ReLU()), folder / "é.onnx")
+    status, out, err, _ = command("verify", *files, "--json", "--verbose")
+    assert status == 1 and json.loads(out)["passed"] is False and "I0000" in err
+
+
+def test_a_legacy_file_with_a_custom_layer_to_a_saved_model(tmp_path):
+    (tmp_path / "my_layers.py").write_text(CUSTOM)
+    namespace = {"__name__": "my_layers"}
+    exec(CUSTOM, namespace)
+    model = chain((3,), layers.Dense(2), kr.PReLU(axis=-1), namespace["Double"]())
+    for name in ("model.keras", "model.h5"):
+        model.save(tmp_path / name)
+        with pytest.raises(UsageError, match=r"'Double'.*--import"):
+            load_model(tmp_path / name, [])
+    arguments = ["model.h5", "out", "--format", "saved_model", "--import", "my_layers", "--json"]
+    status, out, _, _ = command("export", *arguments, cwd=tmp_path)
+    assert status == 0 and json.loads(out)["format"] == "SavedModel"
+
+
+def test_failures_have_a_message_and_a_status(tmp_path):
+    inputs = keras.Input((3,))
+    keras.Model(inputs, layers.Dropout(0.5)(inputs, training=True)).save(tmp_path / "m.keras")
+    status, out, err, noise = command("export", tmp_path / "m.keras", tmp_path / "m.onnx")
+    assert (status, out, noise) == (1, "", []) and "random at inference" in err
+    status, out, err, noise = command("export", tmp_path / "m.keras", tmp_path / "no/m.onnx", "--json")
+    assert (status, noise) == (2, []) and "Can't write" in json.loads(out)["failures"][0]
+    assert os.listdir(tmp_path) == ["m.keras"]
+
+
+def test_files_that_cannot_be_loaded(tmp_path):
+    chain((3,), layers.Lambda(lambda x: x + 1)).save(tmp_path / "lambda.keras")
+    (tmp_path / "cut.keras").write_bytes((tmp_path / "lambda.keras").read_bytes()[:500])
+    for name in ("model.onnx", "model.weights.h5", "junk.h5"):
+        (tmp_path / name).write_bytes(b"junk")
+    for name, message in [
+        ("missing.keras", "no file"),
+        ("cut.keras", "truncated"),
+        ("model.onnx", "isn't a whole Keras model"),
+        ("model.weights.h5", "isn't a whole Keras model"),
+        ("junk.h5", "save or copy it again"),
+        ("lambda.keras", "would run code"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            load_model(tmp_path / name, [])
+    with pytest.raises(UsageError, match="Can't import no_such_module"):
+        load_model(tmp_path / "cut.keras", ["no_such_module"])
+
+
+def test_a_name_cannot_steer_the_terminal(path):
+    model = chain((3,), layers.Dense(2, name="a\x1b[2J\nVerified"))
+    assert "\x1b" not in (text := str(to_onnx(model, path))) and "\nVerified" not in text
+
+
+@pytest.mark.parametrize(
+    ("stage", "banned"),
+    [("rewrite", {"keras", "tensorflow"}), ("check", {"tf2onnx", "onnxscript", "onnx_ir"})],
+)
+def test_the_stages_keep_apart(stage, banned):
+    code = f"import sys, keras_rectifiers_export.{stage}; print(*sys.modules)"
+    assert not banned & set(run_python("-c", code).split())

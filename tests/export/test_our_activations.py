@@ -1,0 +1,138 @@
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import keras_rectifiers as kr
+import reference
+from exporting import chain, cnn, export, mlp, normal, ops_in, run, trained
+from keras_rectifiers_export import to_onnx, to_saved_model
+from reference import ROWS, assert_meets_contract, points, truth
+
+TARGETS = ["cpu", "portable"]
+# The whole graph of each activation alone: portable, and on the CPU where that differs.
+GRAPHS = {
+    "relu": ["Relu"],
+    "leaky_relu": ["LeakyRelu"],
+    "rrelu": ["LeakyRelu"],
+    "trec": ["Relu"],
+    "softplus": ["Softplus", "Abs Exp Add Div Sub Div Sub Div Max Add"],
+    "elu": ["Elu", "Min Exp Sub Max"],
+    "silu": ["Sigmoid Mul"],
+    "dsilu": ["Sigmoid Mul HardSigmoid Mul Add"],
+    "eswish": ["Sigmoid Mul Mul"],
+    "flatten_t_swish": ["Relu Sigmoid Mul Add"],
+    "gelu": ["Gelu"],
+    "gelu_tanh": ["Gelu"],
+    "gelu_sigmoid": ["Mul Sigmoid Mul"],
+    "prelu": ["LeakyRelu"],
+    "swish": ["Sigmoid Mul"],
+    "squared_relu": ["Relu Mul"],
+    "star_relu": ["Mul Relu Mul Add"],
+    "jump_relu": ["ThresholdedRelu"],
+    "mish": ["Mish", "Min Exp Add Mul Add Div Mul"],
+    "hard_swish": ["HardSwish"],
+}
+MASKING = {"Where", "Cast", "Greater", "LessOrEqual"}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ROWS)
+def test_alone_it_has_its_form_and_meets_the_contract(name, target, path):
+    to_onnx(chain((1,), kr.get(name)), path, optimize_for=target)
+    expected = GRAPHS[name][-1 if target == "cpu" else 0].split()
+    assert sorted(ops_in(path).elements()) == sorted(expected)
+    x = points("float32")
+    assert_meets_contract(run(path, x[:, None])[:, 0], truth(name, "float32")[0], "float32", x)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_softplus_keeps_its_relative_accuracy(target, path):
+    to_onnx(chain((1,), kr.Softplus()), path, optimize_for=target)
+    x = np.linspace(-80, 20, 2001, dtype="float32")[:, None]
+    np.testing.assert_allclose(run(path, x), reference.evaluate(reference.softplus, x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("threshold", [0.3, -0.5])
+def test_trec_with_its_threshold_jumps_at_the_same_number(threshold, path):
+    at = np.float32(threshold)
+    x = np.array([[np.nextafter(at, -1), at, np.nextafter(at, 1)]], "float32")
+    assert export(chain((3,), kr.TRec(threshold, True)), path, x) == {"ThresholdedRelu": 1}
+    np.testing.assert_array_equal(run(path, x), x * [0, 0, 1])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ROWS)
+def test_in_an_mlp_and_between_convolutions(name, target, path):
+    ops = export(mlp(kr.get(name)), path, normal(5, 6), optimize_for=target)
+    assert not MASKING & set(ops)
+    ops = export(cnn(kr.get(name)), path, normal(2, 8, 8, 3), optimize_for=target)
+    assert not MASKING & set(ops)
+    assert ops["Transpose"] == 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("layer", [kr.PReLU, kr.Swish, kr.StarReLU, kr.JumpReLU])
+def test_one_value_per_channel(layer, target, path):
+    for model, x in ((mlp, normal(5, 6)), (cnn, normal(2, 8, 8, 3))):
+        ops = export(model(layer(axis=-1)), path, x, optimize_for=target)
+        assert not MASKING & set(ops)
+        assert ops["Transpose"] <= 2
+        assert ops["PRelu"] == (layer is kr.PReLU and target == "portable")
+
+
+def test_jump_relu_per_feature_is_exact(path):
+    model = chain((4,), kr.JumpReLU())
+    theta = np.float32([1e-6, 0.3, 1, 7e5])
+    model.set_weights([theta])
+    x = np.stack([theta, np.nextafter(theta, np.inf), -theta, theta * 1e30, theta * -1e30])
+    to_onnx(model, path)
+    np.testing.assert_array_equal(run(path, x), np.where(x > theta, x, 0))
+
+
+def all_side_by_side(dtype="float32", skip=()):
+    inputs = keras.Input((1,), dtype=dtype)
+    names = [name for name in ROWS if name not in skip]
+    outputs = [kr.get(name, dtype=dtype)(inputs) for name in names]
+    return names, keras.Model(inputs, layers.Concatenate(dtype=dtype)(outputs))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("opset", [17, 19, 24, 28])
+def test_the_contract_holds_in_other_opsets(opset, target, path):
+    names, model = all_side_by_side()
+    assert to_onnx(model, path, opset=opset, optimize_for=target).opset == opset
+    x = points("float32")
+    for name, y in zip(names, run(path, x[:, None]).T, strict=True):
+        assert_meets_contract(y, truth(name, "float32")[0], "float32", x)
+
+
+def test_float64_stays_float64(path):
+    names, model = all_side_by_side("float64", skip=["gelu"])
+    assert to_onnx(model, path).dtype == "float64"
+    x = points("float64")
+    for name, y in zip(names, run(path, x[:, None]).T, strict=True):
+        np.testing.assert_allclose(y, truth(name, "float64")[0], rtol=1e-12, atol=1e-12)
+
+
+def test_the_export_of_keras_itself_is_right_too(path):
+    names, model = all_side_by_side()
+    x = points("float32")
+    model(x[:, None])
+    model.export(str(path), format="onnx", verbose=False)
+    for name, y in zip(names, run(path, x[:, None]).T, strict=True):
+        assert_meets_contract(y, truth(name, "float32")[0], "float32", x)
+
+
+def test_a_saved_model_holds_no_random_op_or_seed(tmp_path):
+    import tensorflow as tf
+
+    steps = [kr.RReLU(), layers.Dense(4, kr.RReLU()), layers.Dropout(0.5), kr.JumpReLU()]
+    model, x = trained(chain((4,), *steps, layers.Dense(2, name="y"))), normal(3, 4)
+    to_saved_model(model, tmp_path / "saved")
+    graph = (tmp_path / "saved" / "saved_model.pb").read_bytes()
+    assert b"Random" not in graph and b"seed_generator" not in graph
+    loaded = tf.saved_model.load(str(tmp_path / "saved"))
+    np.testing.assert_allclose(loaded.serve(x), model(x), atol=1e-6)
+    by_name = loaded.signatures["serving_default"](x=tf.constant(x))
+    np.testing.assert_allclose(by_name["y"], model(x), atol=1e-6)

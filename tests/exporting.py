@@ -1,0 +1,72 @@
+"""Small models, and reading and running their files without the package's own check."""
+
+from collections import Counter
+
+import keras
+import numpy as np
+import onnx
+import onnxruntime
+from keras import layers
+
+from keras_rectifiers_export import to_onnx
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, dtype="float32")
+
+
+def chain(shape, *steps, dtype=None):
+    return keras.Sequential([keras.Input(shape, name="x", dtype=dtype), *steps])
+
+
+def trained(model):
+    """The model with every weight moved off its initial value, so that no bias is zero."""
+    rng = np.random.default_rng(1)
+    for weight in model.weights:
+        value = weight.numpy()
+        weight.assign(value * rng.uniform(0.7, 1.3, value.shape) + rng.uniform(0, 0.1, value.shape))
+    return model
+
+
+def mlp(activation):
+    return trained(chain((6,), layers.Dense(8), activation, layers.Dense(3)))
+
+
+def cnn(activation, padding="same"):
+    steps = [layers.Conv2D(16, 3, padding=padding), activation, layers.Conv2D(4, 3, padding=padding)]
+    return trained(chain((8, 8, 3), *steps))
+
+
+def ops_in(file):
+    """How often each op occurs, in Loop bodies too."""
+
+    def count(graph):
+        found = Counter(node.op_type for node in graph.node)
+        for node in graph.node:
+            assert node.domain == ""
+            for attribute in node.attribute:
+                found += count(attribute.g) if attribute.HasField("g") else Counter()
+        return found
+
+    return count((file if isinstance(file, onnx.ModelProto) else onnx.load(file)).graph)
+
+
+def run(file, *inputs):
+    source = file.SerializeToString() if isinstance(file, onnx.ModelProto) else str(file)
+    session = onnxruntime.InferenceSession(source)
+    feed = {spec.name: x for spec, x in zip(session.get_inputs(), inputs, strict=True)}
+    outputs = session.run(None, feed)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def export(model, path, x, **options):
+    """Export, compare the file with Keras on `x` independently, and return the file's ops."""
+    report = to_onnx(model, path, sample=x, **options)
+    assert report.passed and not report.inconclusive
+    onnx.checker.check_model(path, full_check=True)
+    actual = run(path, *keras.tree.flatten(x))
+    actual = actual if isinstance(actual, list) else [actual]
+    for ours, theirs in zip(actual, keras.tree.flatten(model(x, training=False)), strict=True):
+        theirs = np.asarray(theirs).astype(float)
+        np.testing.assert_allclose(ours.astype(float), theirs, atol=2e-5 * np.abs(theirs).max())
+    return ops_in(path)
