@@ -20,10 +20,17 @@ def read(sample: Any) -> dict[str, np.ndarray] | list[np.ndarray]:
     if isinstance(sample, str | os.PathLike):
         return _load(sample)
     if isinstance(sample, Mapping):
-        return {str(name): np.asarray(array) for name, array in sample.items()}
+        return {str(name): _array(array) for name, array in sample.items()}
     if isinstance(sample, list | tuple) and all(np.ndim(getattr(a, "shape", 0)) for a in sample):
-        return [np.asarray(array) for array in sample]
-    return [np.asarray(sample)]
+        return [_array(array) for array in sample]
+    return [_array(sample)]
+
+
+def _array(data: Any) -> np.ndarray:
+    try:
+        return np.asarray(data)
+    except ValueError as error:
+        raise UsageError(f"The sample must be one array per input: {gist(error)}") from error
 
 
 def _load(path: str | os.PathLike[str]) -> dict[str, np.ndarray] | list[np.ndarray]:

@@ -194,7 +194,6 @@ def test_other_convolutions_transpose_only_at_the_ends(rank, path):
         lambda: layers.GRU(3, kr.PReLU(axis=-1, channels=3), reset_after=False),
         lambda: layers.Bidirectional(layers.LSTM(3, return_sequences=True)),
         lambda: layers.Bidirectional(layers.GRU(3, kr.SiLU())),
-        lambda: layers.TimeDistributed(layers.Dense(3)),
         layers.GlobalAveragePooling1D,
     ],
 )
@@ -204,6 +203,23 @@ def test_sequence_layers(make, masked, path):
     first = path.read_bytes()
     to_onnx(model, path)
     assert path.read_bytes() == first
+
+
+def test_time_distributed(path):
+    export(trained(chain((4, 3), layers.TimeDistributed(layers.Dense(2)))), path, normal(2, 4, 3))
+
+
+def test_a_plain_lstm_becomes_the_native_op(path):
+    found = export(trained(chain((None, 3), layers.LSTM(2))), path, normal(2, 4, 3))
+    assert (found["LSTM"], found["Loop"]) == (1, 0)
+
+
+@pytest.mark.parametrize("axis", [None, -1])
+def test_a_learned_activation_is_recognized_inside_a_loop(axis, path):
+    cell = layers.SimpleRNN(2, kr.PReLU(axis=axis, channels=axis and 2))
+    model = trained(chain((None, 3), cell))
+    found = export(model, path, normal(2, 4, 3), optimize_for="portable")
+    assert found["PRelu" if axis else "LeakyRelu"] == 1
 
 
 def test_attention_with_a_mask(path):

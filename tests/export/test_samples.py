@@ -94,7 +94,7 @@ def test_an_ambiguous_sample_says_what_was_expected_and_found(tmp_path):
         ({"image": IMAGES}, "for the input 'ids'"),
         ([IMAGES[:2], IDS], "different number of examples"),
         ([IMAGES[:0], IDS[:0]], "is empty"),
-        ([[1, 2], [3]], "Expected"),
+        ([[1, 2], [3]], "one array per input"),
     ],
 )
 def test_values_are_never_changed_to_fit(sample, message):

@@ -8,15 +8,16 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ..report import TensorInfo
-from .graphs import operands
+from .graphs import behind_identities, operands
 
 
 def finish(model: ir.Model, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
     _sort(model.graph)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    common.RemoveUnusedNodesPass()(model)
     common.IdentityEliminationPass()(model)
-    common.OutputFixPass()(model)
+    for graph in model.graphs():
+        _give_outputs_their_own_values(graph)
+    common.RemoveUnusedNodesPass()(model)
     _sort(model.graph)
     interface = list(zip((*model.graph.inputs, *model.graph.outputs), (*inputs, *outputs), strict=True))
     names = (f"t{number}" for number in itertools.count())
@@ -30,6 +31,18 @@ def finish(model: ir.Model, inputs: Sequence[TensorInfo], outputs: Sequence[Tens
     # onnx's default IR version can be newer than runtimes load.
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     model.producer_name, model.producer_version = "keras-rectifiers", None
+
+
+def _give_outputs_their_own_values(graph: ir.Graph) -> None:
+    """An Identity for each output that repeats one or isn't made in this graph, and no others."""
+    sources = [behind_identities(value) for value in graph.outputs]
+    for index, source in enumerate(sources):
+        declared, maker = graph.outputs[index], source.producer()
+        if maker is None or maker.graph is not graph or source in sources[:index]:
+            graph.append(identity := ir.node("Identity", [source]))
+            source = identity.outputs[0]
+        source.type, source.shape = declared.type or source.type, declared.shape
+        graph.outputs[index] = source
 
 
 def _bodies(node: ir.Node) -> list[ir.Graph]:
@@ -78,8 +91,10 @@ def _rename(model: ir.Model, names: Iterator[str]) -> None:
         for value in operands(node):
             if (owner := constants.pop(value, None)) is not None:
                 value.name = next(names)
+                value.metadata_props.clear()  # It lists the converter's names.
                 owner.register_initializer(value)
         for value in node.outputs:
+            value.metadata_props.clear()
             value.name = next(names) if value.name else ""
             if not value.is_graph_output():
                 value.type = value.shape = None  # Runtimes infer these again.

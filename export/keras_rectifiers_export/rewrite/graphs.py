@@ -39,6 +39,12 @@ def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     return node if node is not None and node.op_type in op_types else None
 
 
+def behind_identities(value: ir.Value) -> ir.Value:
+    while node := made_by(value, "Identity"):
+        value = operands(node)[0]
+    return value
+
+
 def only_reader(value: ir.Value) -> ir.Node | None:
     """The one node that reads `value`, if it reads it once and nothing else can see it."""
     uses = list(value.uses())

@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
-from .graphs import ELEMENTWISE, Builder, constant, live_nodes, made_by, operands, prune
+from .graphs import ELEMENTWISE, Builder, behind_identities, constant, live_nodes, made_by, operands, prune
 
 _GROWING = {"ConstantOfShape", "Expand", "Tile", "Range"}
 
@@ -17,7 +17,10 @@ def infer_shapes(model: ir.Model) -> None:
 def fold_constants(model: ir.Model) -> None:
     """Compute whatever depends only on weights, such as BatchNormalization's scale and shift."""
     for node in live_nodes(model):
-        _drop_broadcasts(node)
+        if node.op_type == "Loop":
+            _hoist_invariants(node)
+        elif node.op_type in ELEMENTWISE:
+            _drop_broadcasts(node)
     optimizer.fold_constants(
         model,
         output_size_limit=2**31,
@@ -27,10 +30,31 @@ def fold_constants(model: ir.Model) -> None:
     infer_shapes(model)
 
 
+def _hoist_invariants(loop: ir.Node) -> None:
+    """tf2onnx carries weights round a loop as state, which hides that they are constants."""
+    body = loop.attributes["body"].as_graph()
+    inputs, outputs = list(loop.inputs), list(loop.outputs)
+    # State number i is input i + 2 of both, output i + 1 of the body and output i of the loop.
+    for index in reversed(range(len(inputs) - 2)):
+        outer, inner = inputs[index + 2], body.inputs[index + 2]
+        if outer is None or behind_identities(body.outputs[index + 1]) is not inner:
+            continue
+        if outputs[index].uses() or outputs[index].is_graph_output():
+            continue
+        if inner in (*body.outputs[: index + 1], *body.outputs[index + 2 :]):
+            continue
+        prune(body.outputs.pop(index + 1))
+        inner.replace_all_uses_with(outer)
+        del body.inputs[index + 2], inputs[index + 2], outputs[index]
+    if len(inputs) < len(loop.inputs):
+        assert loop.graph is not None
+        new = ir.node("Loop", inputs, {"body": body}, num_outputs=len(outputs), name=loop.name)
+        new.metadata_props.update(loop.metadata_props)
+        ir.convenience.replace_nodes_and_values(loop.graph, loop, [loop], [new], outputs, new.outputs)
+
+
 def _drop_broadcasts(node: ir.Node) -> None:
     """where(x > 0, x, zeros_like(x)) needs only a scalar 0."""
-    if node.op_type not in ELEMENTWISE:
-        return
     for index, value in enumerate(operands(node)):
         fill = made_by(value, "Expand", "ConstantOfShape")
         if fill is None:

@@ -1,0 +1,90 @@
+"""The benchmark networks, and each activation as it would be written without this package."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+import keras_rectifiers as kr
+
+Make = Callable[[], Any]
+
+
+def typed(formula: Callable[[Any], Any]) -> Make:
+    return lambda: layers.Activation(formula)
+
+
+# Keras's built-in where there is one, and otherwise the definition in keras.ops.
+BASELINES: dict[str, Make] = {
+    "relu": typed(keras.activations.relu),
+    "leaky_relu": lambda: layers.LeakyReLU(0.01),
+    "rrelu": typed(lambda x: ops.where(x > 0, x, x * (11 / 48))),
+    "trec": typed(lambda x: ops.where(x > 1, x, 0)),
+    "softplus": typed(keras.activations.softplus),
+    "elu": typed(keras.activations.elu),
+    "silu": typed(keras.activations.silu),
+    "dsilu": typed(lambda x: ops.sigmoid(x) * (1 + x * (1 - ops.sigmoid(x)))),
+    "eswish": typed(lambda x: 1.25 * x * ops.sigmoid(x)),
+    "flatten_t_swish": typed(lambda x: ops.where(x >= 0, x * ops.sigmoid(x) - 0.2, -0.2)),
+    "gelu": typed(lambda x: x * 0.5 * (1 + ops.erf(x / 2**0.5))),  # The built-in's file won't load.
+    "gelu_tanh": typed(lambda x: keras.activations.gelu(x, approximate=True)),
+    "gelu_sigmoid": typed(lambda x: x * ops.sigmoid(1.702 * x)),
+    "prelu": lambda: SharedPReLU(keras.initializers.Constant(0.25)),
+    "swish": typed(lambda x: x * ops.sigmoid(1.5 * x)),
+    "squared_relu": typed(lambda x: ops.relu(x) ** 2),
+    "star_relu": typed(lambda x: kr.functional.STAR_SCALE * ops.relu(x) ** 2 + kr.functional.STAR_BIAS),
+    "jump_relu": typed(lambda x: ops.where(x > 0.001, x, 0)),
+    "mish": typed(keras.activations.mish),
+    "hard_swish": typed(keras.activations.hard_silu),
+}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "trec": {"keep_threshold": True},
+    "prelu": {"axis": -1},
+    "swish": {"beta_initializer": 1.5},
+}
+
+
+class SharedPReLU(layers.PReLU):
+    """Keras's PReLU with one slope per channel, whatever the rank."""
+
+    def build(self, input_shape: Any) -> None:
+        self.shared_axes = list(range(1, len(input_shape) - 1))
+        super().build(input_shape)
+
+
+def ours(name: str) -> Make:
+    return lambda: kr.get(name, **OPTIONS.get(name, {}))
+
+
+def mlp(make: Make) -> Any:
+    keras.utils.set_random_seed(0)  # The same weights with every activation.
+    dense = [layers.Dense(size, bias_initializer="random_normal") for size in (256,) * 4 + (10,)]
+    steps = [step for layer in dense[:-1] for step in (layer, make())]
+    return keras.Sequential([keras.Input((256,)), *steps, dense[-1]])
+
+
+def cnn(make: Make, blocks: int = 3) -> Any:
+    keras.utils.set_random_seed(0)
+    convolutions = [layers.Conv2D(32, 3, padding="same")]
+    for _ in range(blocks):
+        convolutions += [layers.DepthwiseConv2D(3, padding="same"), layers.Conv2D(64, 1)]
+    head = [layers.GlobalAveragePooling2D(), layers.Dense(10)]
+    steps = [step for conv in convolutions for step in (conv, layers.BatchNormalization(), make())]
+    return keras.Sequential([keras.Input((64, 64, 3)), *steps, *head])
+
+
+def application(name: str) -> Any:
+    """An untrained network whose BatchNormalization statistics fit random images."""
+    keras.utils.set_random_seed(0)
+    model = getattr(keras.applications, name)(weights=None, input_shape=(224, 224, 3))
+    for layer in model.layers:
+        if isinstance(layer, layers.BatchNormalization):
+            layer.momentum = 0.0
+    model(images(2), training=True)
+    return model
+
+
+def images(count: int) -> np.ndarray:
+    return np.random.default_rng(0).uniform(0, 255, (count, 224, 224, 3)).astype("float32")
