@@ -17,7 +17,11 @@ from .layers import (
     SquaredReLU,
     TRec,
 )
+from .plotting import plot
 from .registry import get, names
+from .sites import Site
+from .stats import ActivationStatsLogger, activation_stats
+from .swap import swap_activations
 from .trainable import JumpReLU, PReLU, StarReLU, Swish
 
 __all__ = [
@@ -42,4 +46,9 @@ __all__ = [
     "functional",
     "get",
     "names",
+    "plot",
+    "swap_activations",
+    "activation_stats",
+    "ActivationStatsLogger",
+    "Site",
 ]

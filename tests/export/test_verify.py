@@ -179,6 +179,16 @@ def test_no_alarm_on_a_deep_network(path):
     assert not verify(model, path).passed
 
 
+@pytest.mark.parametrize("pool", [layers.GlobalAveragePooling2D(), lambda x: ops.mean(x, (1, 2))])
+def test_no_alarm_on_an_average_of_many_similar_values(pool, path):
+    inputs = keras.Input((200, 200, 1))
+    x = layers.Conv2D(16, 1, bias_initializer="ones")(inputs * 1e-4)
+    model = trained(keras.Model(inputs, layers.Dense(2)(pool(x))))
+    assert to_onnx(model, path).max_scaled_error > 1e-5
+    plant(path, lambda g: change_weight(g, node(g, "MatMul").input[1], lambda w: w.put(0, 1)))
+    assert not verify(model, path).passed
+
+
 def test_no_alarm_within_rounding_of_a_jump(path):
     dense = layers.Dense(1, name="sum")
     model = trained(chain((64,), dense, layers.BatchNormalization(), kr.TRec(keep_threshold=True)))

@@ -35,24 +35,37 @@ def nudged_runs(source: Source, case: Case, dtype: str) -> Iterator[list[np.ndar
     """
     for seed in range(_SEEDS):
         for sign in (1, -1):
-            yield _nudged_run(source, case, sign * LIMITS[dtype][1], np.random.default_rng(seed))
+            nudger = _Nudger(dtype, sign, seed)
+            layers = [x for x in source.layers.values() if not isinstance(x, keras.Model)]
+            inputs = [nudger.nudge(ops.convert_to_tensor(x)) for x in case.inputs]
+            with intercept(layers, nudger.around):
+                outputs = source.run(inputs)
+            yield [np.asarray(nudger.nudge(ops.convert_to_tensor(y))) for y in outputs]
 
 
-def _nudged_run(source: Source, case: Case, size: float, rng: Any) -> list[np.ndarray]:
-    def nudge(tensor: Any) -> Any:
+class _Nudger:
+    def __init__(self, dtype: str, sign: int, seed: int) -> None:
+        self.sign, self.rng = sign, np.random.default_rng(seed)
+        self.per_layer = LIMITS[dtype][1]
+        # onnxruntime pools by adding one term at a time, half types in float32, and similar
+        # terms all round the same way.
+        self.per_term = float(np.finfo("float64" if dtype == "float64" else "float32").eps) / 8
+        self.last_size = 0
+
+    def nudge(self, tensor: Any) -> Any:
         array = np.asarray(tensor) if _is_float(tensor) else None
         if array is None or np.array_equal(array, np.round(array)):  # Ids and masks are exact.
             return tensor
-        signs = rng.integers(0, 2, array.shape, dtype="int8") * 2 - 1
+        terms = self.last_size / array.size  # What shrinks without weights may be an average.
+        size = self.sign * (self.per_layer + self.per_term * terms)
+        signs = self.rng.integers(0, 2, array.shape, dtype="int8") * 2 - 1
         return tensor * (1 + size * signs.astype(array.dtype))
 
-    def around(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return call(*tree.map_structure(nudge, args), **kwargs)
-
-    inputs = [nudge(ops.convert_to_tensor(x)) for x in case.inputs]
-    layers = [x for x in source.layers.values() if not isinstance(x, keras.Model)]
-    with intercept(layers, around):
-        return source.run(inputs)
+    def around(self, layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = call(*tree.map_structure(self.nudge, args), **kwargs)
+        seen = outputs if layer.weights else (args, outputs)
+        self.last_size = max(map(np.size, filter(_is_float, tree.flatten(seen))), default=0)
+        return outputs
 
 
 def overflowing_rows(source: Source, case: Case, dtype: str) -> np.ndarray:

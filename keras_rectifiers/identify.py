@@ -1,0 +1,76 @@
+"""Naming an activation, whether it is a layer, a function or an op, ours or Keras's."""
+
+import functools
+import inspect
+from typing import Any
+
+import keras
+
+from . import functional, registry
+from ._arguments import gelu_form
+from .base import Rectifier
+
+_LIBRARIES = ("keras", "keras_rectifiers", "tensorflow", "jax")
+_NOT_ACTIVATIONS = {"get", "serialize", "deserialize", "linear", "threshold"}
+KNOWN_NAMES = frozenset(
+    {name for name in dir(keras.activations) if not name.startswith("_")} - _NOT_ACTIVATIONS
+    | set(registry.names())
+)
+_BY_CLASS_NAME = {registry.normalize(name): name for name in KNOWN_NAMES}
+
+
+def is_from_keras(item: object) -> bool:
+    return type(item).__module__.startswith("keras.")
+
+
+def name_of(item: Any) -> str | None:
+    """The name of what `item` computes, or None if it isn't an activation that we know."""
+    if isinstance(item, Rectifier):
+        return _with_settings(type(item).function.__name__, vars(item), ours=True)
+    if type(item) is keras.layers.Lambda:
+        return _function_name(item.function, item.arguments)
+    if isinstance(item, keras.Operation):
+        name = _BY_CLASS_NAME.get(type(item).__name__.lower()) if is_from_keras(item) else None
+        return name and _with_settings(name, vars(item), ours=False)
+    if isinstance(item, functools.partial):
+        return _function_name(item.func, item.keywords)
+    return _function_name(item, {})
+
+
+def names_in_code(function: Any) -> set[str]:
+    """The activations that a function's code mentions, which is all that can be known of it."""
+    names, stack = set(), [getattr(function, "__code__", None)]
+    while stack:
+        if inspect.iscode(code := stack.pop()):
+            names |= KNOWN_NAMES.intersection(code.co_names)
+            stack += code.co_consts
+    return {_with_settings(name, {}, ours=False) for name in names}
+
+
+def _function_name(function: Any, arguments: dict[str, Any]) -> str | None:
+    name = getattr(function, "__name__", None)
+    library = (getattr(function, "__module__", None) or "").partition(".")[0]
+    if not inspect.isroutine(function) and library != "jax":
+        return None
+    if name not in KNOWN_NAMES or library not in _LIBRARIES:
+        return None
+    defaults = {key: p.default for key, p in inspect.signature(function).parameters.items()}
+    ours = function is getattr(functional, name, None)
+    return _with_settings(name, defaults | dict(arguments), ours)
+
+
+def _with_settings(name: str, settings: dict[str, Any], ours: bool) -> str:
+    """Some arguments make another activation of it: ReLU with a cap of 6 is "relu6"."""
+    if name == "gelu":
+        form = gelu_form(settings.get("approximate", False))
+        return name if form == "none" else f"gelu_{form}"
+    if name == "relu":
+        slope, cap, threshold = map(settings.get, ("negative_slope", "max_value", "threshold"))
+        if threshold:
+            return "thresholded_relu"
+        if cap is not None:
+            return "relu6" if cap == 6 and not slope else "capped_relu"
+        return "leaky_relu" if slope else name
+    if name == "swish" and not ours:
+        return "silu"
+    return "hard_swish" if name == "hard_silu" else name

@@ -1,0 +1,46 @@
+import io
+
+import keras
+import numpy as np
+import pytest
+from matplotlib import pyplot
+
+import keras_rectifiers as kr
+from reference import ROWS, evaluate
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
+
+
+def line(axes, label):
+    return next(each for each in axes.lines if each.get_label() == label).get_data()
+
+
+def test_the_curves_are_the_activations_and_their_derivatives():
+    figure = kr.plot()
+    assert [axes.get_title() for axes in figure.axes] == list(ROWS)
+    for axes, row in zip(figure.axes, ROWS.values(), strict=True):
+        for label, formula in (("value", row.value), ("derivative", row.derivative)):
+            x, y = (array[3::10] for array in line(axes, label))
+            np.testing.assert_allclose(y, evaluate(formula, x), atol=1e-3)
+
+
+def test_the_range_of_rrelu_and_both_modes_of_trec():
+    rrelu, trec = kr.plot(kr.RReLU(0.1, 0.5), "trec").axes
+    band = rrelu.collections[0].get_paths()[0].vertices
+    np.testing.assert_allclose(np.unique(band[band[:, 0] == -4, 1]), [-2, -0.4], rtol=1e-6)
+    x, y = line(trec, "in training")
+    assert np.isnan(y).sum() == 1
+    np.testing.assert_array_equal(y[~np.isnan(y)], (x * (x > 1))[~np.isnan(y)])
+
+
+def test_a_users_name_stays_text_and_their_layer_unbuilt():
+    layer = keras.layers.Activation(lambda x: x * x, name=r"$\nope$")
+    unbuilt = kr.PReLU(axis=-1)
+    figure = kr.plot([layer, unbuilt, keras.activations.selu])
+    figure.savefig(io.BytesIO())
+    assert [axes.get_title() for axes in figure.axes] == [r"$\nope$", "prelu", "selu"]
+    assert not unbuilt.built
