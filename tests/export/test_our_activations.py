@@ -30,7 +30,7 @@ GRAPHS = {
     "squared_relu": ["Relu Mul"],
     "star_relu": ["Mul Relu Mul Add"],
     "jump_relu": ["ThresholdedRelu"],
-    "mish": ["Mish", "Min Exp Add Mul Add Div Mul"],
+    "mish": ["Mish", "Exp Add Mul Div Add Div"],
     "hard_swish": ["HardSwish"],
 }
 MASKING = {"Where", "Cast", "Greater", "LessOrEqual"}

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript.rewriter import pattern
 
-from .graphs import constant, live_nodes
-from .layout import follows_convolution
+from .graphs import constant
+from .layout import follows_convolution, takes_a_scale
 
 Pattern = Callable[[Any, Any, Any], Any]
 
@@ -42,18 +42,9 @@ def _zero() -> Any:
 def rewrite_per_channel(model: ir.Model, cpu: bool) -> Counter[str]:
     done: Counter[str] = Counter()
     rules = [_prelu_rule(spelling, sign, cpu, done) for spelling, sign in _PRELU]
-    rules += [_jump_relu_rule(spelling, done) for spelling in _JUMP_RELU]
-    if any(_has_channel_constant(node) for node in live_nodes(model)):
-        pattern.RewriteRuleSet(rules, commute=True).apply_to_model(model)
+    rules += [_jump_relu_rule(spelling, cpu, done) for spelling in _JUMP_RELU]
+    pattern.RewriteRuleSet(rules, commute=True).apply_to_model(model)
     return done
-
-
-def _has_channel_constant(node: ir.Node) -> bool:
-    """A quick test that spares most models the pattern matcher."""
-    arrays = [constant(value) for value in node.inputs]
-    return node.op_type in ("Mul", "Greater", "LessOrEqual") and any(
-        array is not None and array.size > 1 for array in arrays
-    )
 
 
 def _parameter(x: ir.Value, c: ir.Value) -> np.ndarray | None:
@@ -81,6 +72,9 @@ def _prelu_rule(spelling: Pattern, sign: int, cpu: bool, done: Counter[str]) -> 
             return op.PRelu(x, _tensor(op, slope))
         if follows_convolution(x) and np.abs(slope).max() <= 2:
             # Per-channel products stay in the blocked layout. Large slopes would cancel here.
+            if takes_a_scale(x) and slope.max() <= 0.9:  # One of the two products then folds.
+                z = op.Mul(x, _tensor(op, 1 - slope))
+                return op.Add(op.Relu(z), op.Mul(z, _tensor(op, slope / (1 - slope))))
             leak = op.Mul(x, _tensor(op, slope))
             return op.Add(leak, op.Mul(op.Relu(x), _tensor(op, 1 - slope)))
         if slope.max() <= 1:
@@ -90,13 +84,17 @@ def _prelu_rule(spelling: Pattern, sign: int, cpu: bool, done: Counter[str]) -> 
     return pattern.RewriteRule(spelling, rewrite, check)
 
 
-def _jump_relu_rule(spelling: Pattern, done: Counter[str]) -> pattern.RewriteRule:
+def _jump_relu_rule(spelling: Pattern, cpu: bool, done: Counter[str]) -> pattern.RewriteRule:
     def check(context: Any, x: ir.Value, c: ir.Value) -> bool:
         array = _parameter(x, c)
-        return array is not None and bool((array > 1e-30).all())
+        # A scalar threshold is simply a ThresholdedRelu.
+        return array is not None and array.size > 1 and bool((array > 1e-30).all())
 
     def rewrite(op: Any, x: ir.Value, c: ir.Value) -> ir.Value:
         done["jump_relu"] += 1
+        if cpu and takes_a_scale(x):  # Both factors fold, and x has been rounded there anyway.
+            unit = op.Mul(x, _tensor(op, 1 / np.asarray(constant(c))))
+            return op.Mul(op.ThresholdedRelu(unit, alpha=1.0), c)
         # Above a positive threshold, x − c is at least x/2²⁵, so the minimum is exactly x.
         return op.Relu(op.Min(x, op.Mul(op.Sub(x, c), _tensor(op, 2.0**26))))
 

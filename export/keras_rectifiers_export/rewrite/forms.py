@@ -10,6 +10,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from .graphs import Builder
+from .layout import takes_a_scale
 from .recognize import Activation
 
 Form = Callable[..., ir.Value]
@@ -62,10 +63,9 @@ def _fast_softplus(op: Builder, x: ir.Value) -> ir.Value:
 
 
 def _fast_mish(op: Builder, x: ir.Value) -> ir.Value:
-    # tanh(log(1 + e)) = n/(n + 2) with n = e(e + 2). It is 1 by x = 20, where e² still fits.
-    e = op.Exp(op.Min(x, 20.0))
-    n = op.Mul(e, op.Add(e, 2.0))
-    return op.Mul(x, op.Div(n, op.Add(n, 2.0)))
+    # tanh(log(1 + e)) = 1/(1 + 2/n) with n = e(e + 2), which is right when n is 0 or overflows.
+    e = op.Exp(x)
+    return op.Div(x, op.Add(op.Div(2.0, op.Mul(e, op.Add(e, 2.0))), 1.0))
 
 
 def _square(op: Builder, x: ir.Value) -> ir.Value:
@@ -103,14 +103,18 @@ _CPU: dict[str, Form] = {
 
 
 def emit(op: Builder, x: ir.Value, found: Activation, opset: int, cpu: bool) -> ir.Value:
-    kind, scale = found.kind, found.scale
+    kind, parameters, scale = found.kind, found.parameters, found.scale
     if kind == "squared_relu" and abs(scale) != 1:
         # Scaling first, since the square alone can overflow where the scaled square fits.
         x, scale = op.Mul(x, math.sqrt(abs(scale))), math.copysign(1, scale)
+    if kind == "swish" and cpu and takes_a_scale(x):
+        # onnxruntime has a far quicker kernel for beta = 1, and both factors will fold away.
+        (beta,), parameters = parameters, ()
+        kind, x, scale = "silu", op.Mul(x, beta), scale / beta
     if kind == "elu" and scale != 1 and not cpu:
-        y, scale = op.Selu(x, alpha=found.parameters[0], gamma=scale), 1
+        y, scale = op.Selu(x, alpha=parameters[0], gamma=scale), 1
     else:
         portable = next(form for first, form in _PORTABLE[kind] if opset >= first)
-        y = (_CPU.get(kind, portable) if cpu else portable)(op, x, *found.parameters)
+        y = (_CPU.get(kind, portable) if cpu else portable)(op, x, *parameters)
     y = y if scale == 1 else op.Mul(y, scale)
     return y if found.shift == 0 else op.Add(y, found.shift)

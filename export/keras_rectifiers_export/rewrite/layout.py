@@ -1,9 +1,10 @@
-"""What keeps a tensor in the blocked layout that onnxruntime's CPU convolutions use."""
+"""What comes before an activation, which decides which of its forms is the fastest."""
 
 import onnx_ir as ir
 
-from .graphs import made_by, operands, rank
+from .graphs import constant, made_by, operands, rank
 
+# The ops that keep the blocked layout of onnxruntime's CPU convolutions.
 _BLOCKED = (
     "Add AveragePool BatchNormalization Conv Gelu HardSigmoid HardSwish LeakyRelu MaxPool Mul Relu "
     "Sigmoid Tanh"
@@ -18,3 +19,14 @@ def follows_convolution(value: ir.Value, depth: int = 6) -> bool:
     if node.op_type == "Conv":
         return rank(node.inputs[1]) == 4
     return any(follows_convolution(source, depth - 1) for source in operands(node))
+
+
+def takes_a_scale(value: ir.Value) -> bool:
+    """Whether `value` is a Conv or MatMul, scaled and shifted, so that one more factor folds."""
+    while node := made_by(value, "Add", "Mul"):
+        variables = [source for source in operands(node) if constant(source) is None]
+        if len(variables) != 1:
+            return False
+        value = variables[0]
+    node = made_by(value, "Conv", "MatMul")
+    return node is not None and constant(node.inputs[1]) is not None
