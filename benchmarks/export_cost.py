@@ -44,7 +44,9 @@ def whole_export() -> None:
             runs[ours].append(pool.apply(export_once, [ours, folder]))
     theirs, ours = ([statistics.median(c) for c in zip(*runs[side], strict=True)] for side in runs)
     rows = zip(("Seconds", "Peak memory, GiB"), theirs, ours, strict=True)
-    print_table(["ResNet50", "`model.export`", "`to_onnx`", "Ratio"], ([*r, r[2] / r[1]] for r in rows))
+    print_table(
+        ["ResNet50", "`model.export`", "`to_onnx`", "Ratio"], ([*r, r[2] / r[1]] for r in rows)
+    )
 
 
 def rewrite_against_depth() -> None:
@@ -56,7 +58,9 @@ def rewrite_against_depth() -> None:
             nodes, start = len(model.graph), time.perf_counter()
             rewrite(model, "cpu")
             seconds.append(time.perf_counter() - start)
-        rows.append([blocks, nodes, statistics.median(seconds), 1e3 * statistics.median(seconds) / nodes])
+        rows.append(
+            [blocks, nodes, statistics.median(seconds), 1e3 * statistics.median(seconds) / nodes]
+        )
     print_table(["CNN blocks", "Nodes", "Rewrite, s", "ms per node"], rows)
 
 

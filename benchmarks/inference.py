@@ -41,28 +41,37 @@ def measure(files: dict[str, Path], x: np.ndarray, threads: int, rounds: int) ->
     options.intra_op_num_threads = threads
     # Otherwise one session's idle threads spin through the next one's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    jobs = {}
-    for side, file in files.items():
-        session = onnxruntime.InferenceSession(file, options)
-        jobs[side] = functools.partial(session.run, None, {session.get_inputs()[0].name: x})
-    theirs, ours = jobs["keras"]()[0], jobs["ours"]()[0]
-    np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())  # The same network.
-    return interleaved(jobs, rounds)
+    runs = []
+    for _ in range(5):  # Where its buffers happen to land moves a session's speed by up to 10%.
+        jobs = {}
+        for side, file in files.items():
+            session = onnxruntime.InferenceSession(file, options)
+            jobs[side] = functools.partial(session.run, None, {session.get_inputs()[0].name: x})
+        theirs, ours = jobs["keras"]()[0], jobs["ours"]()[0]
+        np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
+        runs.append(interleaved(jobs, rounds))
+    return {side: statistics.median(run[side] for run in runs) for side in files}
 
 
-def compare(network: Any, x: np.ndarray, names: list[str], folder: Path) -> dict[int, dict[str, Times]]:
+def compare(
+    network: Any, x: np.ndarray, names: list[str], folder: Path
+) -> dict[int, dict[str, Times]]:
     files = {
-        name: export_both(network(networks.BASELINES[name]), network(networks.ours(name)), x, folder / name)
+        name: export_both(
+            network(networks.BASELINES[name]), network(networks.ours(name)), x, folder / name
+        )
         for name in dict.fromkeys(["relu", *names])
     }
     floor = {"floor": files["relu"]["keras"]}
-    return {n: {name: measure(files[name] | floor, x, n, 40) for name in names} for n in (1, 2)}
+    return {n: {name: measure(files[name] | floor, x, n, 15) for name in names} for n in (1, 2)}
 
 
 def report(title: str, results: dict[int, dict[str, Times]]) -> None:
     one, two = results[1], results[2]
     floors = [1e3 * statistics.median(t["floor"] for t in r.values()) for r in (one, two)]
-    print(f"{title}: the ReLU floor is {floors[0]:.2f} ms on one thread, {floors[1]:.2f} ms on two\n")
+    print(
+        f"{title}: the ReLU floor is {floors[0]:.2f} ms on one thread, {floors[1]:.2f} ms on two\n"
+    )
     print_table(
         ["Activation", "Keras ÷ floor", "Ours ÷ floor", "Speed-up", "Speed-up, 2 threads"],
         (
@@ -88,7 +97,9 @@ def draw(results: dict[str, Times], path: Path) -> None:
         bars = axes.barh(np.arange(len(names)) + offset, ratios, 0.4, label=label, color=colour)
         axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
     axes.set_yticks(range(len(names)), names)
-    axes.set_xlabel("Time of the CNN in onnxruntime, as a multiple of the ReLU network's (1 thread)")
+    axes.set_xlabel(
+        "Time of the CNN in onnxruntime, as a multiple of the ReLU network's (1 thread)"
+    )
     axes.margins(x=0.06, y=0.01)
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)
@@ -101,19 +112,30 @@ def main() -> None:
     args = parser.parse_args()
     names, rng = args.names or list(networks.BASELINES), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
-        cnn = compare(networks.cnn, rng.standard_normal((4, 64, 64, 3), "float32"), names, Path(folder))
+        cnn = compare(
+            networks.cnn, rng.standard_normal((4, 64, 64, 3), "float32"), names, Path(folder)
+        )
         report("CNN", cnn)
-        report("MLP", compare(networks.mlp, rng.standard_normal((256, 256), "float32"), names, Path(folder)))
+        report(
+            "MLP",
+            compare(networks.mlp, rng.standard_normal((256, 256), "float32"), names, Path(folder)),
+        )
         if args.names:
             return
         rows = [(f"`{name}`", target, gain(cnn[1][name])) for name, target in TARGETS.items()]
         rows.append(("geometric mean", 3, statistics.geometric_mean(row[2] for row in rows)))
         model, x = networks.application("MobileNetV3Small"), networks.images(1)
         files = export_both(model, model, x, Path(folder, "mobilenet"))
-        one, two = (measure(files, x, threads, 200) for threads in (1, 2))
+        one, two = (measure(files, x, threads, 60) for threads in (1, 2))
         rows.append(("MobileNetV3Small", 1.25, gain(one)))
-        print_table(["Speed-up", "Target", "Measured", ""], ([*r, "met" if r[2] >= r[1] else "MISSED"] for r in rows))
-        print(f"MobileNetV3Small: {1e3 * one['keras']:.2f} ms to {1e3 * one['ours']:.2f} ms on one thread, {gain(two):.2f} times faster on two\n")
+        print_table(
+            ["Speed-up", "Target", "Measured", ""],
+            ([*r, "met" if r[2] >= r[1] else "MISSED"] for r in rows),
+        )
+        print(
+            f"MobileNetV3Small: {1e3 * one['keras']:.2f} ms to {1e3 * one['ours']:.2f} ms on one "
+            f"thread, {gain(two):.2f} times faster on two\n"
+        )
     if args.chart:
         draw(cnn[1], args.chart)
 

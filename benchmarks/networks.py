@@ -34,7 +34,9 @@ BASELINES: dict[str, Make] = {
     "prelu": lambda: SharedPReLU(keras.initializers.Constant(0.25)),
     "swish": typed(lambda x: x * ops.sigmoid(1.5 * x)),
     "squared_relu": typed(lambda x: ops.relu(x) ** 2),
-    "star_relu": typed(lambda x: kr.functional.STAR_SCALE * ops.relu(x) ** 2 + kr.functional.STAR_BIAS),
+    "star_relu": typed(
+        lambda x: kr.functional.STAR_SCALE * ops.relu(x) ** 2 + kr.functional.STAR_BIAS
+    ),
     "jump_relu": typed(lambda x: ops.where(x > 0.001, x, 0)),
     "mish": typed(keras.activations.mish),
     "hard_swish": typed(keras.activations.hard_silu),

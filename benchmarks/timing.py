@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 
 def interleaved(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median seconds per call. Each round runs every job, so drift in the machine hits them alike."""
+    """Median seconds per call. Each round runs every job, so drift hits them alike."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():

@@ -11,7 +11,17 @@ from keras import layers
 import networks
 from timing import interleaved, print_table
 
-BUILT_IN = ["relu", "leaky_relu", "softplus", "elu", "silu", "gelu_tanh", "prelu", "mish", "hard_swish"]
+BUILT_IN = [
+    "relu",
+    "leaky_relu",
+    "softplus",
+    "elu",
+    "silu",
+    "gelu_tanh",
+    "prelu",
+    "mish",
+    "hard_swish",
+]
 RIVALS: dict[str, networks.Make] = {name: networks.BASELINES[name] for name in BUILT_IN}
 RIVALS |= {"gelu": lambda: layers.Activation("gelu"), "rrelu": lambda: layers.Dropout(0.5)}
 
@@ -31,7 +41,9 @@ def step(layer: Any, xla: bool) -> Callable[[], object]:
 
 
 def ratio(name: str, xla: bool) -> float:
-    times = interleaved({"keras": step(RIVALS[name](), xla), "ours": step(networks.ours(name)(), xla)}, 100)
+    times = interleaved(
+        {"keras": step(RIVALS[name](), xla), "ours": step(networks.ours(name)(), xla)}, 100
+    )
     return times["ours"] / times["keras"]
 
 
@@ -40,4 +52,6 @@ if __name__ == "__main__":
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
     print(f"Training step, ours ÷ Keras's (RReLU against Dropout), {threads} thread(s)\n")
-    print_table(["Layer", "Graph", "XLA"], [[f"`{n}`", ratio(n, False), ratio(n, True)] for n in RIVALS])
+    print_table(
+        ["Layer", "Graph", "XLA"], [[f"`{n}`", ratio(n, False), ratio(n, True)] for n in RIVALS]
+    )

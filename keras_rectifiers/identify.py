@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -39,7 +40,8 @@ def name_of(item: Any) -> str | None:
 
 def names_in_code(function: Any) -> set[str]:
     """The activations that a function's code mentions, which is all that can be known of it."""
-    names, stack = set(), [getattr(function, "__code__", None)]
+    names: set[str] = set()
+    stack = [getattr(function, "__code__", None)]
     while stack:
         if inspect.iscode(code := stack.pop()):
             names |= KNOWN_NAMES.intersection(code.co_names)
@@ -59,7 +61,7 @@ def _function_name(function: Any, arguments: dict[str, Any]) -> str | None:
     return _with_settings(name, defaults | dict(arguments), ours)
 
 
-def _with_settings(name: str, settings: dict[str, Any], ours: bool) -> str:
+def _with_settings(name: str, settings: Mapping[str, Any], ours: bool) -> str:
     """Some arguments make another activation of it: ReLU with a cap of 6 is "relu6"."""
     if name == "gelu":
         form = gelu_form(settings.get("approximate", False))

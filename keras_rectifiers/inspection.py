@@ -49,7 +49,7 @@ def intercept(layers: Iterable[Layer], around: Callable[..., Any]) -> Iterator[N
     """Inside the block, each layer runs `around(layer, call, *args, **kwargs)` for its `call`."""
     with contextlib.ExitStack() as restore:
         for layer in layers:
-            attributes = vars(layer)
+            attributes: dict[str, Any] = layer.__dict__
             if "call" in attributes:
                 restore.callback(attributes.__setitem__, "call", attributes["call"])
             else:

@@ -38,7 +38,9 @@ def plot(*activations: Any, limits: tuple[float, float] = (-4.0, 4.0)) -> Any:
     for index, (item, function) in enumerate(zip(items, functions, strict=True)):
         axes = figure.add_subplot(rows, columns, index + 1)
         own_name = getattr(item, "__name__", None) or getattr(item, "name", "")
-        axes.set_title(item if isinstance(item, str) else name_of(item) or own_name, parse_math=False)
+        axes.set_title(
+            item if isinstance(item, str) else name_of(item) or own_name, parse_math=False
+        )
         _draw_panel(axes, x, function)
     handles = {
         label: handle

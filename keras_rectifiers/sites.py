@@ -92,7 +92,9 @@ def _hidden_names(layer: Layer, own: Any) -> set[str]:
     stored = [
         name_of(item)
         for key, item in vars(layer).items()
-        if callable(item) and not isinstance(item, keras.Operation) and key != "recurrent_activation"
+        if callable(item)
+        and not isinstance(item, keras.Operation)
+        and key != "recurrent_activation"
     ]
     # `self.relu` in the code may be a sublayer, which is a site of its own.
     mentioned = set().union(*map(names_in_code, methods)) - vars(layer).keys()

@@ -39,7 +39,9 @@ class Stats(dict[str, SiteStats]):
         rows = [("site", "activation", "units", "dead", "sparsity", "mean", "std")]
         for path, s in self.items():
             numbers = (f"{s.dead:.1%}", f"{s.sparsity:.1%}", f"{s.mean:.3g}", f"{s.std:.3g}")
-            rows.append((path if path.isprintable() else repr(path), s.activation, str(s.units), *numbers))
+            rows.append(
+                (path if path.isprintable() else repr(path), s.activation, str(s.units), *numbers)
+            )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         formats = [f"{{:{side}{width}}}" for side, width in zip("<<>>>>>", widths, strict=True)]
         return "\n".join("  ".join(formats).format(*row) for row in rows)
@@ -100,7 +102,9 @@ class ActivationStatsLogger(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         for path, stats in activation_stats(self.model, self.data, self.batch_size).items():
             figures = dataclasses.asdict(stats)
-            logs.update({f"{path}/{key}": figures[key] for key in ("dead", "sparsity", "mean", "std")})
+            logs.update(
+                {f"{path}/{key}": figures[key] for key in ("dead", "sparsity", "mean", "std")}
+            )
 
 
 class _Tally:

@@ -80,7 +80,9 @@ class _Copier:
 
     def copy(self) -> Any:
         custom = {type(layer).__name__: type(layer) for layer in walk(self.model).values()}
-        custom = {name: cls for name, cls in custom.items() if not cls.__module__.startswith("keras")}
+        custom = {
+            name: cls for name, cls in custom.items() if not cls.__module__.startswith("keras")
+        }
         with keras.saving.custom_object_scope(custom):
             result = self._copy_once(self.model)
         pairs = list(self.copies.values())
@@ -113,7 +115,10 @@ class _Copier:
             if type(layer) is keras.layers.Lambda:  # Its config can't bring back a Python lambda.
                 shape = config.get("output_shape")
                 config |= {"function": layer.function, "arguments": layer.arguments}
-                config |= {"mask": layer.mask, "output_shape": None if isinstance(shape, dict) else shape}
+                config |= {
+                    "mask": layer.mask,
+                    "output_shape": None if isinstance(shape, dict) else shape,
+                }
                 return keras.layers.Lambda(**config)
             if is_from_keras(layer):
                 config |= self._changes(layer, config)
@@ -128,7 +133,7 @@ class _Copier:
         """The entries of a Keras layer's config that hold an activation or another layer."""
         serialize = keras.saving.serialize_keras_object
         if "activation" in config:
-            holder = getattr(layer, "cell", layer)  # An LSTM or GRU speaks for its cell.
+            holder: Layer = getattr(layer, "cell", layer)  # An LSTM or GRU speaks for its cell.
             if id(holder) in self.sites:
                 number, site = self.sites[id(holder)]
                 return {"activation": serialize(self._instance(site, number))}

@@ -33,7 +33,11 @@ def mlp(activation):
 
 
 def cnn(activation, padding="same"):
-    steps = [layers.Conv2D(16, 3, padding=padding), activation, layers.Conv2D(4, 3, padding=padding)]
+    steps = [
+        layers.Conv2D(16, 3, padding=padding),
+        activation,
+        layers.Conv2D(4, 3, padding=padding),
+    ]
     return trained(chain((8, 8, 3), *steps))
 
 
@@ -59,7 +63,7 @@ def run(file, *inputs):
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def export(model, path, x, **options):
+def export(model, path, x, tolerance=2e-5, **options):
     """Export, compare the file with Keras on `x` independently, and return the file's ops."""
     report = to_onnx(model, path, sample=x, **options)
     assert report.passed and not report.inconclusive
@@ -68,5 +72,7 @@ def export(model, path, x, **options):
     actual = actual if isinstance(actual, list) else [actual]
     for ours, theirs in zip(actual, keras.tree.flatten(model(x, training=False)), strict=True):
         theirs = np.asarray(theirs).astype(float)
-        np.testing.assert_allclose(ours.astype(float), theirs, atol=2e-5 * np.abs(theirs).max())
+        np.testing.assert_allclose(
+            ours.astype(float), theirs, atol=tolerance * np.abs(theirs).max()
+        )
     return ops_in(path)

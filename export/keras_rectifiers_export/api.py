@@ -96,7 +96,7 @@ def to_saved_model(
     atol: float | None = None,
     progress: bool = True,
 ) -> Report:
-    """Export `model` to a SavedModel folder, which is kept only if it reloads and agrees with Keras.
+    """Export `model` to a SavedModel folder, kept only if it reloads and agrees with Keras.
 
     The arguments and errors are those of `to_onnx`.
     """
@@ -140,7 +140,9 @@ def _require_pass(report: Report, path: StrPath) -> Report:
     report.path = os.fspath(path)
     if not report.passed:
         reasons = " ".join(report.failures)
-        raise ExportError(f"The export failed its check, so {path} wasn't written. {reasons}", report)
+        raise ExportError(
+            f"The export failed its check, so {path} wasn't written. {reasons}", report
+        )
     return report
 
 
@@ -151,14 +153,17 @@ def _check_choice(name: str, value: object, choices: Any, wanted: str) -> None:
 
 def _check_tolerances(rtol: object, atol: object) -> None:
     for name, value in (("rtol", rtol), ("atol", atol)):
-        if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+        if value is not None and not (
+            isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+        ):
             raise UsageError(f"`{name}` must be a finite number >= 0. Received: {name}={value!r}")
 
 
 def _check_size(model: Any) -> None:
     # Half-precision weights pass through float32.
     size = sum(
-        math.prod(w.shape) * (max(ml_dtypes.finfo(w.dtype).bits, 32) // 8 if "float" in w.dtype else 1)
+        math.prod(w.shape)
+        * (max(ml_dtypes.finfo(w.dtype).bits, 32) // 8 if "float" in w.dtype else 1)
         for w in model.weights
     )
     if size > _LARGEST_WEIGHTS:

@@ -93,7 +93,9 @@ def _candidates(
         return [spec.name]
     taken = {other.name for other in inputs}
     free = [name for name in arrays if name not in taken and not _LABEL_NAME.fullmatch(name)]
-    fitting = [name for name in free or arrays.keys() - taken if _fit(arrays[name], spec) is not None]
+    fitting = [
+        name for name in free or arrays.keys() - taken if _fit(arrays[name], spec) is not None
+    ]
     # A vector of labels can pass for one example without its batch axis.
     return sorted([n for n in fitting if arrays[n].ndim == len(spec.shape)] or fitting)
 

@@ -39,7 +39,9 @@ class Trace:
 
 def input_specs(source: Source) -> list[tf.TensorSpec]:
     return [
-        tf.TensorSpec([n if isinstance(n, int) else None for n in spec.shape], spec.dtype, spec.name)
+        tf.TensorSpec(
+            [n if isinstance(n, int) else None for n in spec.shape], spec.dtype, spec.name
+        )
         for spec in source.signature.inputs
     ]
 

@@ -77,7 +77,9 @@ def test_failures_have_a_message_and_a_status(tmp_path):
     keras.Model(inputs, layers.Dropout(0.5)(inputs, training=True)).save(tmp_path / "m.keras")
     status, out, err, noise = command("export", tmp_path / "m.keras", tmp_path / "m.onnx")
     assert (status, out, noise) == (1, "", []) and "random at inference" in err
-    status, out, err, noise = command("export", tmp_path / "m.keras", tmp_path / "no/m.onnx", "--json")
+    status, out, err, noise = command(
+        "export", tmp_path / "m.keras", tmp_path / "no/m.onnx", "--json"
+    )
     assert (status, noise) == (2, []) and "Can't write" in json.loads(out)["failures"][0]
     assert os.listdir(tmp_path) == ["m.keras"]
 

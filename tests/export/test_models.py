@@ -99,7 +99,11 @@ def test_several_inputs_and_outputs(as_dict, path, tmp_path):
     hidden = ops.where(keep[..., None], layers.Embedding(20, 4)(z), level[..., None])
     wide = layers.Dense(3, name="wide")(hidden)
     best = layers.Lambda(lambda y: ops.argmax(ops.sum(y, 1), -1), name="best")(wide)
-    inputs, outputs, x = [z, keep, level], [wide, best], [IDS.astype("int64"), IDS > 2, normal(3, 1)]
+    inputs, outputs, x = (
+        [z, keep, level],
+        [wide, best],
+        [IDS.astype("int64"), IDS > 2, normal(3, 1)],
+    )
     if as_dict:
         inputs, x = (dict(zip(("z", "keep", "level"), v, strict=True)) for v in (inputs, x))
         outputs = {"wide": wide, "best": best}
@@ -107,7 +111,9 @@ def test_several_inputs_and_outputs(as_dict, path, tmp_path):
     export(model, path, x)
     found = interface(path)
     assert [name for name, _ in found] == (
-        ["keep", "level", "z", "best", "wide"] if as_dict else ["z", "keep", "level", "wide", "best"]
+        ["keep", "level", "z", "best", "wide"]
+        if as_dict
+        else ["z", "keep", "level", "wide", "best"]
     )
     assert {shape[0] for _, shape in found} == {"batch"}
     assert "another z_1" in to_onnx(model, path).cases

@@ -43,7 +43,9 @@ def rewritten(build, shape=(64, 4), target="portable"):
     graph = Graph()
     outputs = build(graph, "x")
     outputs = [outputs] if isinstance(outputs, str) else outputs
-    arrays = [(np.float32(a) if isinstance(a, float) else a, n) for n, a in graph.constants.values()]
+    arrays = [
+        (np.float32(a) if isinstance(a, float) else a, n) for n, a in graph.constants.values()
+    ]
     before = helper.make_model(
         helper.make_graph(
             graph.nodes,
@@ -78,7 +80,9 @@ SPELLINGS = {
     "silu": lambda g, x, k: g.Div(x, g.Add(g.Exp(g.Neg(x)), k)),
     "swish": lambda g, x, k: g.Div(x, g.Add(g.Exp(g.Mul(x, -1.702)), k)),
     "flatten_t_swish": lambda g, x, k: g.Where(g.Less(x, 0.0), -0.2 * k, g.Sub(silu(g, x), 0.2)),
-    "dsilu": lambda g, x, k: g.Div(g.Add(g.Mul(x, g.Sigmoid(g.Neg(x))), k), g.Add(g.Exp(g.Neg(x)), 1.0)),
+    "dsilu": lambda g, x, k: g.Div(
+        g.Add(g.Mul(x, g.Sigmoid(g.Neg(x))), k), g.Add(g.Exp(g.Neg(x)), 1.0)
+    ),
     "gelu": lambda g, x, k: g.Mul(g.Mul(x, 0.5), g.Add(g.Erf(g.Mul(x, k * 0.5**0.5)), 1.0)),
     "gelu_tanh": lambda g, x, k: g.Mul(
         x, g.Sigmoid(g.Mul(g.Add(x, g.Mul(g.Pow(x, 3.0), 0.044715 * k)), (8 / np.pi) ** 0.5))
@@ -169,7 +173,10 @@ def affine(g, x, scale=1.5, shift=-0.25):
         (lambda g, x: g.Conv(affine(g, x, CHANNELS), KERNEL[:, :2].copy(), group=2), 0),
         (lambda g, x: g.Conv(g.Mul(x, 1.5), KERNEL, pads=[1] * 4), 0),
         (lambda g, x: g.Conv(g.MaxPool(affine(g, x), kernel_shape=[2, 2]), KERNEL), 0),
-        (lambda g, x: g.Add(g.MatMul(g.Flatten(g.GlobalAveragePool(affine(g, x))), MATRIX), 1.0), 1),
+        (
+            lambda g, x: g.Add(g.MatMul(g.Flatten(g.GlobalAveragePool(affine(g, x))), MATRIX), 1.0),
+            1,
+        ),
         # Zero padding, shared weights, a second reader, a constant along the width, a large mean.
         (lambda g, x: g.Conv(affine(g, x), KERNEL, pads=[1] * 4), 2),
         (lambda g, x: g.Conv(affine(g, x), KERNEL, auto_pad="SAME_UPPER"), 2),

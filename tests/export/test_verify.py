@@ -42,7 +42,9 @@ def slope_off_by_one_percent(graph):
 
 
 def changed_weight(graph):
-    change_weight(graph, node(graph, "MatMul", "second").input[1], lambda w: w.put(5, w.flat[5] + 0.01))
+    change_weight(
+        graph, node(graph, "MatMul", "second").input[1], lambda w: w.put(5, w.flat[5] + 0.01)
+    )
 
 
 def nan_weight(graph):

@@ -120,7 +120,9 @@ def test_a_recurrent_activation_trains(name):
     if name == "rrelu" and BACKEND == "jax":
         pytest.skip("Keras's RNN loop on JAX can't advance a seed, Dropout's or ours")
     activation = kr.get(name, **({"channels": 2} if name == "jump_relu" else {}))
-    model = keras.Sequential([keras.Input((4, 3)), layers.Bidirectional(layers.LSTM(2, activation))])
+    model = keras.Sequential(
+        [keras.Input((4, 3)), layers.Bidirectional(layers.LSTM(2, activation))]
+    )
     model.compile(keras.optimizers.Adam(0.02), "mse")
     x = np.random.normal(size=(64, 4, 3)).astype("float32")
     loss = model.fit(x, np.full((64, 4), 0.5, "float32"), epochs=5, verbose=0).history["loss"]

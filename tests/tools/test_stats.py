@@ -47,7 +47,9 @@ def test_a_dataset_with_labels():
     import tensorflow as tf
 
     dataset = tf.data.Dataset.from_tensor_slices((X, X[:, 0])).batch(32)
-    assert_matches(kr.activation_stats(three_dead(), dataset)["d"], np.maximum(X @ KERNEL + BIAS, 0), 0.3)
+    assert_matches(
+        kr.activation_stats(three_dead(), dataset)["d"], np.maximum(X @ KERNEL + BIAS, 0), 0.3
+    )
 
 
 def test_channels_ops_nested_and_subclassed_models():
@@ -79,7 +81,9 @@ def test_the_callback_logs_each_epoch():
     history = model.fit(X, X[:, :1], epochs=2, verbose=0, callbacks=[kr.ActivationStatsLogger(X)])
     kernel, bias = model.layers[0].get_weights()
     assert history.history["d/dead"] == pytest.approx([0.3, 0.3])
-    assert history.history["d/mean"][1] == pytest.approx(np.maximum(X @ kernel + bias, 0).mean(), 1e-5)
+    assert history.history["d/mean"][1] == pytest.approx(
+        np.maximum(X @ kernel + bias, 0).mean(), 1e-5
+    )
     assert history.history["d/mean"][0] != history.history["d/mean"][1]
 
 

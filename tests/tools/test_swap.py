@@ -63,7 +63,9 @@ def test_only_what_was_asked_for():
     assert [type(x) for x in swapped.layers[:5]] == [layers.ReLU] * 3 + [kr.Mish, kr.GELU]
     assert type(swapped.layers[5].activation) is kr.Mish
     assert type(kr.swap_activations(model, "relu6", "mish").layers[0]) is kr.Mish
-    with pytest.raises(ValueError, match=r"'sigmoid'. The model has: relu6 ×1, leaky_relu ×1.*tanh"):
+    with pytest.raises(
+        ValueError, match=r"'sigmoid'. The model has: relu6 ×1, leaky_relu ×1.*tanh"
+    ):
         kr.swap_activations(model, "sigmoid", "mish")
 
 
@@ -80,7 +82,9 @@ def test_a_predicate_and_our_functions():
     x = layers.Dense(3, kr.functional.gelu, name="keep")(kr.functional.gelu(inputs))
     model = keras.Model(inputs, x)
     swapped = kr.swap_activations(model, lambda s: s.name == "gelu" and s.path != "keep", "relu")
-    np.testing.assert_allclose(output(swapped), output(model.layers[-1], np.maximum(X, 0)), atol=1e-6)
+    np.testing.assert_allclose(
+        output(swapped), output(model.layers[-1], np.maximum(X, 0)), atol=1e-6
+    )
 
 
 def test_each_site_gets_its_own_seed_and_weights():
@@ -125,7 +129,9 @@ def test_an_adapted_vocabulary_comes_across():
     lookup.adapt(np.array([7, 7, 9]))
     steps = [keras.Input((2,), dtype="int64"), lookup, layers.Embedding(3, 2), layers.ReLU()]
     model, x = shaken(keras.Sequential(steps)), np.array([[9, 7], [1, 7]])
-    np.testing.assert_array_equal(output(kr.swap_activations(model, "relu", "trec"), x), output(model, x))
+    np.testing.assert_array_equal(
+        output(kr.swap_activations(model, "relu", "trec"), x), output(model, x)
+    )
 
 
 class HoldsOne(layers.Layer):
@@ -173,7 +179,11 @@ def test_a_subclassed_model_is_an_error():
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("relu", "gleu", "nearest"), ("relu", kr.GELU, "layer instance"), (layers.ReLU, "elu", "predicate")],
+    [
+        ("relu", "gleu", "nearest"),
+        ("relu", kr.GELU, "layer instance"),
+        (layers.ReLU, "elu", "predicate"),
+    ],
 )
 def test_bad_arguments(old, new, message):
     with pytest.raises(ValueError, match=message):

@@ -63,7 +63,8 @@ class Check:
             allow_for_rounding=self.rtol is None and self.atol is None,
             ordinary_scales=[compare.magnitude(y) for y in self.cases[0].expected],
             sigmoid_outputs=[
-                y.name in pairing.file.sigmoid_outputs and dtype != "float64" for y in pairing.outputs
+                y.name in pairing.file.sigmoid_outputs and dtype != "float64"
+                for y in pairing.outputs
             ],
         )
 
@@ -73,7 +74,9 @@ class Check:
         usable = [c for c in self.cases if c.gain <= 10 or tolerance.dtype != "float16"]
         for case in itertools.chain(usable, self._rest_of_sample):
             actual = pairing.run(case.inputs)
-            for name, ours, theirs in zip(self.source.output_names, case.expected, actual, strict=True):
+            for name, ours, theirs in zip(
+                self.source.output_names, case.expected, actual, strict=True
+            ):
                 if ours.shape != np.shape(theirs):
                     raise Mismatch(
                         f"The output {name!r} has shape {list(np.shape(theirs))} in the file and "
@@ -134,7 +137,7 @@ class Check:
         if still:
             report.notes.append(
                 f"The check is inconclusive for {', '.join(map(repr, still))}: Keras's output "
-                "doesn't respond to the input, so a wrong file could pass too. Is the model trained?"
+                "doesn't respond to the input, so a wrong file could pass. Is the model trained?"
             )
 
     def _measure_original(self, pairing: Pairing, report: Report) -> None:

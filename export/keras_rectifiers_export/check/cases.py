@@ -91,9 +91,9 @@ class Generator:
         return [np.zeros(shape, spec.dtype) for shape, spec in zip(shapes, self.specs, strict=True)]
 
     def _base_shapes(self) -> Shapes:
-        batches = [1 if spec.shape[0] == BATCH else spec.shape[0] for spec in self.specs]
+        batches = [x.shape[0] if isinstance(x.shape[0], int) else 1 for x in self.specs]
         if self.sample is not None:
-            return [(n, *a.shape[1:]) for n, a in zip(batches, self.sample, strict=True)]  # type: ignore[misc]
+            return [(n, *a.shape[1:]) for n, a in zip(batches, self.sample, strict=True)]
         if any(spec.dtype == "string" for spec in self.specs):
             raise self._nothing_runs()
         for size in _SIZES_TO_TRY:
@@ -136,7 +136,9 @@ class Generator:
     def _id_limit(self, index: int) -> int | None:
         """The size of the table that an input indexes, or None if it indexes none."""
         dtype = self.specs[index].dtype
-        embeddings = [x for x in self.source.layers.values() if isinstance(x, keras.layers.Embedding)]
+        embeddings = [
+            x for x in self.source.layers.values() if isinstance(x, keras.layers.Embedding)
+        ]
         sizes = {layer.input_dim for layer in embeddings}
         if "int" in dtype:  # Keras also lets float inputs feed an Embedding.
             sizes = {min(size, np.iinfo(dtype).max + 1) for size in sizes | {2, 10}}

@@ -1,7 +1,7 @@
 """Opening an exported file and running it, as a server would."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +42,12 @@ class OnnxFile:
             raise _not_an_export(self.path, gist(error)) from error
         if not model.HasField("graph"):
             raise _not_an_export(self.path, "it holds no graph")
-        self.opset: int | None = max((x.version for x in model.opset_import if not x.domain), default=0)
-        types = {onnx.helper.tensor_dtype_to_np_dtype(t).name for t in _onnx_types(model.graph) if t}
+        self.opset: int | None = max(
+            (x.version for x in model.opset_import if not x.domain), default=0
+        )
+        types = {
+            onnx.helper.tensor_dtype_to_np_dtype(t).name for t in _onnx_types(model.graph) if t
+        }
         self.dtype = _coarsest(types)
         makers = {name: node for node in model.graph.node for name in node.output}
         self.sigmoid_outputs = {y.name for y in model.graph.output if _is_sigmoid(y.name, makers)}
@@ -76,7 +80,10 @@ class SavedModel:
         if not signatures:
             raise Unloadable("The SavedModel has no serving signature.")
         self._function = signatures.get("serving_default") or next(iter(signatures.values()))
-        specs, results = self._function.structured_input_signature[1], self._function.structured_outputs
+        specs, results = (
+            self._function.structured_input_signature[1],
+            self._function.structured_outputs,
+        )
         self.inputs = [_tf_tensor(name, specs[name]) for name in sorted(specs, key=_natural)]
         self.outputs = [_tf_tensor(name, results[name]) for name in sorted(results, key=_natural)]
         graph = self._function.graph.as_graph_def()
@@ -144,6 +151,6 @@ def _tf_tensor(name: str, spec: Any) -> TensorInfo:
     return TensorInfo(name, tuple(spec.shape) if spec.shape.rank else (), spec.dtype.name)
 
 
-def _natural(name: str) -> Sequence[object]:
+def _natural(name: str) -> list[Any]:
     """Sorts output_2 before output_10."""
     return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

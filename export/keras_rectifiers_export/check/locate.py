@@ -42,7 +42,9 @@ def first_divergence(
 
     # An export merges layers, so a missing output is innocent if a later one that needs it is
     # there. A constant output proves nothing about what came before it.
-    producers = {id(y): index for index, call in reversed(list(enumerate(calls))) for y in call.outputs}
+    producers = {
+        id(y): index for index, call in reversed(list(enumerate(calls))) for y in call.outputs
+    }
     read = {id(x) for call in calls for x in call.inputs}
     vouched: set[int] = set()
     suspect = None

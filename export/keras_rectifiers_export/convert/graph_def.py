@@ -60,7 +60,7 @@ def _allow_inlining(definition: Any) -> None:
 
 def _sign_without_bitcast(definition: Any) -> None:
     """Keras's argmax and argmin read a float's sign bit, through a Bitcast that tf2onnx lacks."""
-    nodes = {node.name: node for node in definition.node}
+    nodes: Any = {node.name: node for node in definition.node}
     for less in [node for node in definition.node if node.op == "Less"]:
         mask = nodes.get(less.input[0])
         cast = nodes.get(mask.input[0]) if mask and mask.op == "BitwiseAnd" else None

@@ -19,7 +19,9 @@ def finish(model: ir.Model, inputs: Sequence[TensorInfo], outputs: Sequence[Tens
         _give_outputs_their_own_values(graph)
     common.RemoveUnusedNodesPass()(model)
     _sort(model.graph)
-    interface = list(zip((*model.graph.inputs, *model.graph.outputs), (*inputs, *outputs), strict=True))
+    interface = list(
+        zip((*model.graph.inputs, *model.graph.outputs), (*inputs, *outputs), strict=True)
+    )
     names = (f"t{number}" for number in itertools.count())
     taken = {spec.name for _, spec in interface}
     _rename(model, (name for name in names if name not in taken))

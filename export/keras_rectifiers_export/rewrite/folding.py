@@ -55,7 +55,12 @@ def _step(node: ir.Node | None) -> tuple[ir.Value, np.ndarray, np.ndarray] | Non
         return None
     if array.dtype != np.float32 or not np.isfinite(array).all():
         return None
-    x, c, one, zero = operands(node)[left is not None], array.astype(float), np.ones(()), np.zeros(())
+    x, c, one, zero = (
+        operands(node)[left is not None],
+        array.astype(float),
+        np.ones(()),
+        np.zeros(()),
+    )
     if node.op_type == "Div":
         return (x, 1 / c, zero) if c.all() else None
     if node.op_type == "Sub":
@@ -101,7 +106,7 @@ def _set_weights(node: ir.Node, kernel: np.ndarray, bias: np.ndarray | None = No
         old = node.inputs[index]
         node.replace_input_with(index, Builder(node).value(array))
         if old is not None and not old.uses() and old.is_initializer() and old.graph is not None:
-            old.graph.initializers.pop(old.name)  # Now, so that only one copy is ever held.
+            old.graph.initializers.pop(str(old.name))  # Now, so that only one copy is ever held.
     return True
 
 

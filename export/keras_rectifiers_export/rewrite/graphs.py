@@ -96,7 +96,7 @@ class Builder:
             return item
         array = np.float32(item) if isinstance(item, int | float) else item
         tensor = ir.tensor(np.asarray(array), name=f"new_{next(_numbers)}")
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, np.shape(array), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -5,10 +5,8 @@ import onnx_ir as ir
 from .graphs import constant, made_by, operands, rank
 
 # The ops that keep the blocked layout of onnxruntime's CPU convolutions.
-_BLOCKED = (
-    "Add AveragePool BatchNormalization Conv Gelu HardSigmoid HardSwish LeakyRelu MaxPool Mul Relu "
-    "Sigmoid Tanh"
-).split()
+_BLOCKED = ["Conv", "BatchNormalization", "AveragePool", "MaxPool", "Add", "Mul"]
+_BLOCKED += ["Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"]
 
 
 def follows_convolution(value: ir.Value, depth: int = 6) -> bool:

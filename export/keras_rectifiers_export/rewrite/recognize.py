@@ -67,7 +67,9 @@ def _guesses(formula: Formula, x: np.ndarray, y: np.ndarray) -> Iterator[Activat
     left, minus_one, zero, one, half_way, right = formula([-_FAR, -1, 0, 1, _FAR / 2, _FAR])
     slope = (right - half_way) / (_FAR / 2)
 
-    def guess(kind: str, *parameters: float, scale: float = slope, shift: float = zero) -> Activation:
+    def guess(
+        kind: str, *parameters: float, scale: float = slope, shift: float = zero
+    ) -> Activation:
         return Activation(kind, tuple(map(_snap, parameters)), _snap(scale), _float32(shift))
 
     for kind in ("relu", "silu", "flatten_t_swish", "gelu", "gelu_tanh", "mish", "hard_swish"):

@@ -111,7 +111,7 @@ class Regions:
             yield value
 
     def ending_at(self, y: ir.Value) -> Iterator[tuple[ir.Value, Formula]]:
-        """Each float32 x with y = formula(x) whose inner values nothing else reads, widest first."""
+        """Each float32 x with y = formula(x), widest first. Nothing else may read a step."""
         for x in reversed(list(self._sources(y))):
             nodes = self._between(x, y)
             if nodes and x.dtype == y.dtype == ir.DataType.FLOAT and _is_closed(nodes, x):

@@ -4,7 +4,16 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
-from .graphs import ELEMENTWISE, Builder, behind_identities, constant, live_nodes, made_by, operands, prune
+from .graphs import (
+    ELEMENTWISE,
+    Builder,
+    behind_identities,
+    constant,
+    live_nodes,
+    made_by,
+    operands,
+    prune,
+)
 
 _GROWING = {"ConstantOfShape", "Expand", "Tile", "Range"}
 
@@ -50,7 +59,9 @@ def _hoist_invariants(loop: ir.Node) -> None:
         assert loop.graph is not None
         new = ir.node("Loop", inputs, {"body": body}, num_outputs=len(outputs), name=loop.name)
         new.metadata_props.update(loop.metadata_props)
-        ir.convenience.replace_nodes_and_values(loop.graph, loop, [loop], [new], outputs, new.outputs)
+        ir.convenience.replace_nodes_and_values(
+            loop.graph, loop, [loop], [new], outputs, new.outputs
+        )
 
 
 def _drop_broadcasts(node: ir.Node) -> None:

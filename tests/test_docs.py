@@ -1,0 +1,87 @@
+"""The code in the README and the docs runs, and so do the examples."""
+
+import gzip
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import keras_rectifiers as kr
+from backends import run_python
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readme(tmp_path):
+    code = blocks("README.md", "python")
+    assert code[0] == (EXAMPLES / "quickstart.py").read_text()
+    assert "Verified: model.onnx" in run_python("-c", "\n".join(code), cwd=tmp_path)
+    (command,) = re.findall("^keras-rectifiers (.*)", "".join(blocks("README.md", "sh")), re.M)
+    assert "Verified" in run_python(
+        "-m", "keras_rectifiers_export", *shlex.split(command), cwd=tmp_path
+    )
+
+    blocked = "import sys; sys.modules.update(keras=None, tensorflow=None, keras_rectifiers=None)\n"
+    output = run_python(
+        "-c", blocked + (EXAMPLES / "onnxruntime_only.py").read_text(), cwd=tmp_path
+    )
+    assert len(output.splitlines()) == 3
+
+
+@pytest.mark.parametrize("page", ["activations.md", "export.md", "choosing.md"])
+def test_the_docs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = blocks(f"docs/{page}", "python")
+    assert code
+    exec("\n".join(code), {})
+
+
+def test_every_activation_is_documented():
+    page = (ROOT / "docs" / "activations.md").read_text()
+    assert [name for name in kr.names() if f"| `{name}` |" not in page] == []
+
+
+@pytest.mark.slow
+def test_the_demo():
+    rows = re.findall(r"(\w+) +([\d.]+)% +([\d.]+)%", run_python(EXAMPLES / "demo.py"))
+    assert [row[0] for row in rows] == kr.names()
+    assert all(keras == onnx and float(onnx) > 85 for _, keras, onnx in rows)
+
+
+@pytest.mark.slow
+def test_quantization():
+    accuracies = re.findall(r"int8 +([\d.]+)%", run_python(EXAMPLES / "quantize.py"))
+    assert len(accuracies) == 3 and min(map(float, accuracies)) > 95
+
+
+@pytest.mark.slow
+def test_swapping_in_applications():
+    output = run_python(EXAMPLES / "swap_applications.py")
+    assert re.findall(r"(\d+) sites", output) == ["33", "49"]
+    assert output.count("Verified") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "arguments", "expected"),
+    [
+        ("compare_activations.py", ["--seeds", "2", "gelu"], "| `gelu` |"),
+        ("trec_autoencoder.py", [], "| TRec, threshold kept |"),
+    ],
+)
+def test_the_fashion_mnist_examples_on_noise(script, arguments, expected, tmp_path):
+    rng = np.random.default_rng(0)
+    for part in ("train", "t10k"):
+        for name, header, size, top in (("images-idx3", 16, 784, 256), ("labels-idx1", 8, 1, 10)):
+            data = bytes(header) + rng.integers(0, top, 400 * size, "uint8").tobytes()
+            (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(data))
+    options = ["--data", tmp_path, "--epochs", "1", "--figure", tmp_path / "figure.png"]
+    assert expected in run_python(EXAMPLES / script, *options, *arguments)
+    assert (tmp_path / "figure.png").stat().st_size > 1000
