@@ -19,7 +19,7 @@ from .layers import (
 )
 from .plotting import plot
 from .registry import get, names
-from .sites import Site
+from .sites import Site, find_sites
 from .stats import ActivationStatsLogger, activation_stats
 from .swap import swap_activations
 from .trainable import JumpReLU, PReLU, StarReLU, Swish
@@ -46,6 +46,7 @@ __all__ = [
     "Swish",
     "TRec",
     "activation_stats",
+    "find_sites",
     "functional",
     "get",
     "names",

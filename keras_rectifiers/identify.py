@@ -28,6 +28,8 @@ def name_of(item: Any) -> str | None:
     """The name of what `item` computes, or None if it isn't an activation that we know."""
     if isinstance(item, Rectifier):
         return _with_settings(type(item).function.__name__, vars(item), ours=True)
+    if type(item) is keras.layers.Activation:
+        return name_of(item.activation)
     if type(item) is keras.layers.Lambda:
         return _function_name(item.function, item.arguments)
     if isinstance(item, keras.Operation):

@@ -65,25 +65,27 @@ def _draw_panel(axes: Any, x: np.ndarray, function: Callable[..., Any]) -> None:
         copy.set_weights([w.reshape(width) for w in weights] or copy.get_weights())
         function = copy
     column = ops.convert_to_tensor(np.repeat(x[:, None], width, axis=1))
-    _draw_curve(axes, x, function(column), _VALUE, _DERIVATIVE, ("value", "derivative"))
+    y, slope = _with_slope(x, function(column))
+    axes.plot(x, y, color=_VALUE, label="value")
+    middles = (x[1:] + x[:-1]) / 2
+    axes.plot(middles, slope, "--", color=_DERIVATIVE, linewidth=1.2, label="derivative")
     if isinstance(function, RReLU):
         left, bounds = x[x <= 0], (function.lower, function.upper)
         band = {"color": _TRAINING, "alpha": 0.35, "linewidth": 0}
-        axes.fill_between(left, *np.outer(bounds, left), label="range in training", **band)
+        axes.fill_between(left, *np.outer(bounds, left), label="in training", **band)
         axes.fill_between(left, *bounds, **band)
     if isinstance(function, TRec) and not function.keep_threshold:
-        y = function(column, training=True)
-        _draw_curve(axes, x, y, _TRAINING, _TRAINING, ("in training", None))
+        y, slope = _with_slope(x, function(column, training=True))
+        beneath = {"color": _TRAINING, "alpha": 0.35, "linewidth": 5, "zorder": 1}
+        axes.plot(x, y, label="in training", **beneath)
+        axes.plot(middles, slope, **beneath)
 
 
-def _draw_curve(
-    axes: Any, x: np.ndarray, y: Any, colour: str, slope_colour: str, labels: tuple[str, str | None]
-) -> None:
+def _with_slope(x: np.ndarray, y: Any) -> tuple[np.ndarray, np.ndarray]:
     y = ops.convert_to_numpy(y).astype(float)
     slope = np.diff(y, axis=0) / np.diff(x)[:, None]
     # At a jump the difference quotient towers over both of its neighbours. Leave a gap there.
     size = np.pad(np.abs(slope), ((1, 1), (0, 0)), "edge")
     jump = size[1:-1] > 3 * np.maximum(size[:-2], size[2:]) + 0.1
     slope[jump] = y[1:][jump] = np.nan
-    axes.plot(x, y, color=colour, label=labels[0])
-    axes.plot((x[1:] + x[:-1]) / 2, slope, "--", color=slope_colour, linewidth=1.2, label=labels[1])
+    return y, slope

@@ -40,10 +40,11 @@ def is_plain_model(layer: Layer) -> bool:
 
 
 def find_sites(model: Layer) -> list[Site]:
-    """Each site once. A shared layer is replaceable only if all of its uses are."""
+    """Every use of an activation in `model`, once."""
     found: dict[tuple[int, str], Site] = {}
     for site in _visit(model, "", True, False):
         key = (id(site.layer), site.name)
+        # A shared layer is replaceable only if all of its uses are.
         if key not in found or (found[key].replaceable and not site.replaceable):
             found[key] = site
     return list(found.values())
@@ -64,7 +65,7 @@ def _visit(layer: Layer, path: str, replaceable: bool, recurrent: bool) -> Itera
         yield site(name_of(own) or "custom", role)
     yield from (site(name, "code", False) for name in sorted(_hidden_names(layer, own)))
 
-    inner = [child for child in children(layer) if child is not own]
+    inner = [child for child in children(layer) if child is not own or not name_of(own)]
     open_to_us = inner if is_plain_model(layer) else wrapped_layers(layer)
     if is_plain_model(layer) and not isinstance(layer, keras.Sequential):
         inner = open_to_us = layer.operations

@@ -52,7 +52,7 @@ class Report:
 
     def __str__(self) -> str:
         verdict = "FAILED" if self.failures else "INCONCLUSIVE" if self.inconclusive else "Verified"
-        details = [self.format, self.opset and f"opset {self.opset}", self.dtype]
+        details = [self.format, f"opset {self.opset}" if self.opset else None, self.dtype]
         rows = [("input", str(tensor)) for tensor in self.inputs]
         rows += [("output", str(tensor)) for tensor in self.outputs]
         if self.rewrites:
@@ -63,13 +63,9 @@ class Report:
             rows.append(("error", f"{self.max_abs_error:.1e} on ordinary inputs, {scaled}"))
         rows += [("note", note) for note in self.notes]
         rows += [("failure", failure) for failure in self.failures]
-        lines = [f"{verdict}: {self.path} ({', '.join(filter(None, map(_text, details)))})"]
+        lines = [f"{verdict}: {self.path} ({', '.join(filter(None, details))})"]
         lines += [f"  {label:8} {text}" for label, text in rows]
         return "\n".join(map(printable, lines))
-
-
-def _text(detail: object) -> str:
-    return str(detail) if detail else ""
 
 
 def printable(text: str) -> str:

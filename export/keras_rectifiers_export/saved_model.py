@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 from keras import tree
 
+from .errors import ExportError, gist
 from .source import Source
 from .trace import input_specs, traceable
 
@@ -42,4 +43,7 @@ def write(source: Source, folder: Path) -> None:
         ]
         # The file is for serving, and a gradient function only makes loading warn.
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(module, str(folder), signature, options)
+        try:
+            tf.saved_model.save(module, str(folder), signature, options)
+        except Exception as error:
+            raise ExportError(f"TensorFlow can't save the model: {gist(error)}") from error

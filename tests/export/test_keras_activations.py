@@ -87,6 +87,7 @@ SPELLINGS = [
     ("Softplus", lambda x: ops.maximum(x, 0) + ops.log1p(ops.exp(-ops.abs(x)))),
     ("LeakyRelu", lambda x: ops.where(x >= 0, x, 0.2 * x)),
     ("LeakyRelu", lambda x: ops.maximum(x, 0.2 * x)),
+    ("Relu", lambda x: ops.maximum(x, 0)),
     ("Relu", lambda x: ops.where(x > 0, x, ops.zeros_like(x))),
     ("ThresholdedRelu", lambda x: x * ops.cast(x > 1, "float32")),
     ("ThresholdedRelu", lambda x: ops.where(x >= 1, x, 0)),
@@ -143,9 +144,8 @@ def test_the_ops_that_tf2onnx_lacks_keep_their_relative_accuracy(function, exact
     np.testing.assert_allclose(run(path, x), exact(x.astype(float)), rtol=rtol)
 
 
-@pytest.mark.parametrize("target", ["cpu"])
-def test_celu_keeps_its_accuracy_near_zero(target, path):
-    to_onnx(chain((1,), layers.Activation("celu")), path, optimize_for=target)
+def test_celu_keeps_its_accuracy_near_zero(path):
+    to_onnx(chain((1,), layers.Activation("celu")), path)
     x = -np.geomspace(1e-30, 50, 200, dtype="float32")[:, None]
     np.testing.assert_allclose(run(path, x), np.expm1(x.astype(float)), rtol=1e-6)
 

@@ -186,7 +186,7 @@ def test_a_plain_cnn_transposes_only_its_input(head, opset, path):
 @pytest.mark.parametrize("rank", [1, 3])
 def test_other_convolutions_transpose_only_at_the_ends(rank, path):
     conv = getattr(layers, f"Conv{rank}D")
-    model = trained(chain((6,) * rank + (3,), conv(4, 2), kr.ELU(), conv(2, 2)))
+    model = trained(chain((6,) * rank + (3,), conv(4, 2), kr.ELU(), conv(2, 2, groups=2)))
     assert export(model, path, normal(2, *(6,) * rank, 3))["Transpose"] == 2
 
 
@@ -286,7 +286,7 @@ def test_half_precision_models_export_in_float32(policy, path, tmp_path):
     assert report.dtype == "float32" and "in float32" in str(report)
     assert report.distance_from_original == pytest.approx(gap, rel=0.01)
     assert {layer.dtype_policy.name for layer in model.layers} == {policy}
-    assert to_saved_model(model, tmp_path / "saved").dtype is not None
+    assert to_saved_model(model, tmp_path / "saved").passed
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
@@ -296,6 +296,12 @@ def test_a_float16_file(policy, path):
     weights = [w for w in onnx.load(path).graph.initializer if len(w.dims) > 1]
     assert {w.data_type for w in weights} == {onnx.TensorProto.FLOAT16}
     np.testing.assert_allclose(run(path, x), model(x), atol=5e-3)
+
+
+def test_resizing_in_a_float16_file(path):
+    model, x = chain((None, None, 3), layers.Resizing(5, 7)), normal(2, 4, 4, 3)
+    to_onnx(model, path, dtype="float16")
+    np.testing.assert_allclose(run(path, x), model(x), atol=4e-3)
 
 
 def test_every_activation_in_a_float16_file(path):

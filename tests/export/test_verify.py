@@ -215,6 +215,19 @@ def test_no_alarm_on_the_small_probabilities_of_a_rare_class(path):
     assert to_onnx(chain((3,), layers.Dense(1, "sigmoid", bias_initializer=bias)), path).passed
 
 
+def test_no_alarm_where_an_activation_is_only_absolutely_accurate(path):
+    fading = [layers.Dense(16, "elu", kernel_initializer="random_normal") for _ in range(8)]
+    assert to_onnx(chain((16,), *fading), path).passed
+    for activation in ("silu", kr.GELU()):
+        bias = keras.initializers.Constant(-12.0)
+        assert to_onnx(chain((3,), layers.Dense(1, activation, bias_initializer=bias)), path).passed
+
+
+def test_no_alarm_on_sizes_too_small_for_the_model(path):
+    model = chain((None, None, 1), layers.Conv2D(2, 13), layers.GlobalAveragePooling2D())
+    assert not to_onnx(model, path).inconclusive
+
+
 def test_a_file_from_another_exporter(path, tmp_path):
     model = two_heads()
     model(normal(2, 6))

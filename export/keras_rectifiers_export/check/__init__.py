@@ -8,7 +8,7 @@ import numpy as np
 
 from ..report import Report, TensorInfo
 from ..signature import BATCH
-from ..source import Source
+from ..source import HALF_TYPES, Source
 from . import cases, compare, files, locate, rounding
 from .cases import Case
 from .pairing import Mismatch, Pairing
@@ -48,6 +48,10 @@ class Check:
                 self._compare_all(pairing, report)
             if report.passed and self.source.half_types:
                 self._measure_original(pairing, report)
+            if file.dtype in HALF_TYPES:
+                report.notes.append(
+                    f"The file uses {file.dtype}, and was checked to that precision."
+                )
         except (files.Unloadable, Mismatch) as error:
             report.failures.append(str(error))
         return report

@@ -1,11 +1,15 @@
 """The inputs to check on: the user's sample in batches, and seeded ones that Keras accepts."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import keras
 import numpy as np
+
+from keras_rectifiers.inspection import intercept
 
 from ..errors import ExportError, UsageError, gist
 from ..signature import BATCH
@@ -16,6 +20,11 @@ Shapes = list[tuple[int, ...]]
 _ELEMENTS_PER_SAMPLE_BATCH = 2**20
 _ELEMENTS_PER_GENERATED_BATCH = 2**13
 _SIZES_TO_TRY = (12, 32, 64, 128, 256, 1024)
+_CONVOLUTIONS = tuple(
+    layer
+    for name, layer in vars(keras.layers).items()
+    if re.fullmatch(r"(Depthwise|Separable)?Conv\dD", name)
+)
 
 
 @dataclass
@@ -50,6 +59,16 @@ def from_sample(source: Source) -> Iterator[Case]:
         yield Case(f"sample of {total}", inputs, expected, generated=False)
 
 
+def _refuse_empty(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """On an image that is too small, TensorFlow's kernels return nothing, or nonsense."""
+    if args and isinstance(layer, _CONVOLUTIONS):
+        layer.compute_output_shape(tuple(args[0].shape))  # This does complain.
+    outputs = call(*args, **kwargs)
+    if any(0 in getattr(y, "shape", ()) for y in keras.tree.flatten(outputs)):
+        raise ValueError(f"the input is too small for the layer {layer.name!r}")
+    return outputs
+
+
 class Generator:
     """Makes seeded inputs, and asks Keras which sizes and ids the model accepts."""
 
@@ -76,7 +95,8 @@ class Generator:
 
     def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
         try:
-            return self.source.run(inputs)
+            with intercept(self.source.layers.values(), _refuse_empty):
+                return self.source.run(inputs)
         except Exception as error:  # A model may refuse an input in any way it likes.
             self.refusal = error
             return None
@@ -105,7 +125,7 @@ class Generator:
                 return shapes
             if sum(map(math.prod, shapes)) > 2**22:
                 break
-            if (outputs := self._run(self._plain(shapes))) and all(y.size for y in outputs):
+            if self._run(self._plain(shapes)) is not None:
                 return shapes
         raise self._nothing_runs()
 
@@ -171,8 +191,11 @@ class Generator:
                 values[1::2, shape[1] // 2 + 1 :] = 0
         elif dtype == "bool":
             values = self.rng.random(shape) < 0.7
-        elif seen is not None:
-            return self.rng.choice(seen.ravel(), shape)
+        elif seen is not None and dtype != "uint8":
+            values = self.rng.choice(seen.ravel(), shape)
+            if dtype == "string":
+                return values
+            values[1::2] *= self.rng.random(values[1::2].shape) < 0.8  # It may be a mask.
         else:
             values = self.rng.integers(0, 256 if dtype == "uint8" else 10, shape)
         with np.errstate(over="ignore"):
@@ -184,7 +207,7 @@ class Generator:
             for index, (spec, shape) in enumerate(zip(self.specs, shapes, strict=True))
         ]
         expected = self._run(inputs)
-        if expected is None or not all(y.size for y in expected):
+        if expected is None:
             return None
         label = f"batch of {len(inputs[0])}" if label.startswith("batch") else label
         return Case(label, inputs, expected, gain=gain)

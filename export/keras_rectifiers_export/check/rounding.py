@@ -1,5 +1,7 @@
 """Measuring how much of a difference rounding alone can explain, by asking Keras itself."""
 
+import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +10,7 @@ import ml_dtypes
 import numpy as np
 from keras import ops, tree
 
+from keras_rectifiers import find_sites
 from keras_rectifiers.inspection import intercept
 
 from ..source import Source
@@ -21,6 +24,7 @@ LIMITS = {
     "bfloat16": (3e-2, 8e-3),
 }
 _SEEDS = 4
+_NOT_ELEMENTWISE = ("softmax", "log_softmax", "sparsemax")
 
 
 def _is_float(value: Any) -> bool:
@@ -38,9 +42,25 @@ def nudged_runs(source: Source, case: Case, dtype: str) -> Iterator[list[np.ndar
             nudger = _Nudger(dtype, sign, seed)
             layers = [x for x in source.layers.values() if not isinstance(x, keras.Model)]
             inputs = [nudger.nudge(ops.convert_to_tensor(x)) for x in case.inputs]
-            with intercept(layers, nudger.around):
+            with intercept(layers, nudger.around), _inexact_activations(source, nudger):
                 outputs = source.run(inputs)
             yield [np.asarray(nudger.nudge(ops.convert_to_tensor(y))) for y in outputs]
+
+
+@contextlib.contextmanager
+def _inexact_activations(source: Source, nudger: "_Nudger") -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for site in find_sites(source.model):
+            blur = functools.partial(nudger.blur, site.name)
+            if site.name in _NOT_ELEMENTWISE or site.role == "code":
+                continue
+            if site.role == "layer":
+                stack.enter_context(intercept([site.layer], blur))
+            else:
+                attributes, activation = site.layer.__dict__, site.layer.activation
+                stack.callback(attributes.__setitem__, "activation", activation)
+                attributes["activation"] = functools.partial(blur, site.layer, activation)
+        yield
 
 
 class _Nudger:
@@ -51,15 +71,28 @@ class _Nudger:
         # terms all round the same way.
         self.per_term = float(np.finfo("float64" if dtype == "float64" else "float32").eps) / 8
         self.last_size = 0
+        self.epsilon = float(ml_dtypes.finfo(dtype).eps)
+
+    def _signs(self, array: np.ndarray) -> np.ndarray:
+        return self.sign * (self.rng.integers(0, 2, array.shape, "int8") * 2 - 1).astype(
+            array.dtype
+        )
+
+    def blur(self, name: str, layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A gate such as s(x), and ELU's eˣ, are only right to a rounding of 1."""
+        y = call(*args, **kwargs)
+        if not args or not _is_float(y) or args[0].shape != y.shape:
+            return y
+        x = np.asarray(args[0]).astype(np.asarray(y).dtype)
+        reach = (x < 0) if name in ("elu", "selu", "celu") else np.minimum(np.abs(x), 20)
+        return y + self.epsilon * self._signs(x) * reach
 
     def nudge(self, tensor: Any) -> Any:
         array = np.asarray(tensor) if _is_float(tensor) else None
         if array is None or np.array_equal(array, np.round(array)):  # Ids and masks are exact.
             return tensor
         terms = self.last_size / array.size  # What shrinks without weights may be an average.
-        size = self.sign * (self.per_layer + self.per_term * terms)
-        signs = self.rng.integers(0, 2, array.shape, dtype="int8") * 2 - 1
-        return tensor * (1 + size * signs.astype(array.dtype))
+        return tensor * (1 + (self.per_layer + self.per_term * terms) * self._signs(array))
 
     def around(self, layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         outputs = call(*tree.map_structure(self.nudge, args), **kwargs)

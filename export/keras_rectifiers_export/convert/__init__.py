@@ -25,34 +25,41 @@ _OPTIMIZERS = {
 
 def convert(traced: Trace, opset: int) -> ir.Model:
     """The model at `opset`, with its weights. Each node is named after its Keras layer."""
-    definition, inputs, outputs = graph_def.prepare(traced)
-    with tf.Graph().as_default() as tf_graph:
-        tf.import_graph_def(definition, name="")
-        try:
-            graph = tfonnx.process_tf_graph(
-                tf_graph,
-                continue_on_error=True,  # So that the nodes it gave up on can be named.
-                opset=min(opset, NEWEST_TF2ONNX_OPSET),
-                custom_op_handlers=handlers.HANDLERS,
-                input_names=inputs,
-                output_names=outputs,
-            )
-            _refuse_unconverted(graph, traced)
-            graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=_OPTIMIZERS)
-            proto = graph.make_model("")
-            if opset > NEWEST_TF2ONNX_OPSET:
-                proto = onnx.version_converter.convert_version(proto, opset)
-        except ExportError:
-            raise
-        except Exception as error:
-            raise ExportError(
-                f"tf2onnx can't convert the model: {gist(error)} to_saved_model may still work."
-            ) from error
+    try:
+        definition, inputs, outputs = graph_def.prepare(traced)
+        proto = _run_tf2onnx(definition, inputs, outputs, traced, min(opset, NEWEST_TF2ONNX_OPSET))
+        if opset > NEWEST_TF2ONNX_OPSET:
+            proto = onnx.version_converter.convert_version(proto, opset)
+    except ExportError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"tf2onnx can't convert the model: {gist(error)} to_saved_model may still work."
+        ) from error
     model = ir.from_proto(proto)
     _attach_weights(model.graph, inputs, traced)
     for node in model.graph.all_nodes():
         node.metadata_props["layer"] = traced.layer_of(node.name or "") or ""
     return model
+
+
+def _run_tf2onnx(
+    definition: Any, inputs: list[str], outputs: list[str], traced: Trace, opset: int
+) -> onnx.ModelProto:
+    with tf.Graph().as_default() as tf_graph:
+        tf.import_graph_def(definition, name="")
+        graph = tfonnx.process_tf_graph(
+            tf_graph,
+            continue_on_error=True,  # So that the nodes it gave up on can be named.
+            opset=opset,
+            custom_op_handlers=handlers.HANDLERS,
+            input_names=inputs,
+            output_names=outputs,
+        )
+    _refuse_unconverted(graph, traced)
+    handlers.set_missing_groups(graph)
+    graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=_OPTIMIZERS)
+    return graph.make_model("")
 
 
 def _attach_weights(graph: ir.Graph, names: list[str], traced: Trace) -> None:

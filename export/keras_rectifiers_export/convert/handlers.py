@@ -142,3 +142,11 @@ def _select(graph: Any, node: Any, name: str, args: list[Any]) -> None:
 
 
 HANDLERS["Select"] = HANDLERS["SelectV2"] = (_select, [])
+
+
+def set_missing_groups(graph: Any) -> None:
+    """tf2onnx works out the groups of a 2-D convolution, and forgets those of a 3-D one."""
+    for node in graph.get_nodes():
+        if node.type == "Conv" and graph.get_rank(node.input[1]) == 5:
+            channels, per_group = (graph.get_shape(name)[1] for name in node.input[:2])
+            node.set_attr("group", channels // per_group)

@@ -39,4 +39,5 @@ def _keep_accuracy_near_zero(found: Activation, formula: Formula) -> Activation:
 
 def _is_final(found: Activation, formula: Formula, cpu: bool) -> bool:
     """Whether the formula is one native op that no form improves on."""
-    return len(formula.steps) == 1 and not (cpu and found.kind in ("elu", "softplus"))
+    slow = formula.steps[0][0] == "Max" or (cpu and found.kind in ("elu", "softplus"))
+    return len(formula.steps) == 1 and not slow

@@ -3,6 +3,8 @@
 import onnx_ir as ir
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
+from .graphs import constant
+
 _DOUBLE, _FLOAT = ir.DataType.DOUBLE, ir.DataType.FLOAT
 
 
@@ -30,4 +32,9 @@ def _narrowed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 def to_float16(model: ir.Model) -> ir.Model:
     """Weights and arithmetic in float16, between float32 inputs and outputs."""
+    for node in model.graph.all_nodes():
+        for index, array in enumerate(map(constant, node.inputs)):
+            # An empty `scales` means none, until the conversion hides it behind a Cast.
+            if node.op_type == "Resize" and array is not None and not array.size:
+                node.replace_input_with(index, None)
     return ir.from_proto(convert_float_to_float16(ir.to_proto(model), keep_io_types=True))
