@@ -39,7 +39,9 @@ def _load(path: str | os.PathLike[str]) -> dict[str, np.ndarray] | list[np.ndarr
         if isinstance(loaded, np.ndarray):
             return [loaded]
         with loaded:
-            arrays = {name: np.asarray(loaded[name]) for name in loaded.files}
+            arrays = {name: _member(loaded, name) for name in loaded.files}
+        if arrays and all(array.dtype == object for array in arrays.values()):
+            raise ValueError("only pickled arrays")
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         why = "it isn't a NumPy file, or holds pickled objects" if "pickle" in str(error) else ""
         raise UsageError(
@@ -47,6 +49,15 @@ def _load(path: str | os.PathLike[str]) -> dict[str, np.ndarray] | list[np.ndarr
             "Save plain arrays with numpy.save or numpy.savez."
         ) from error
     return list(arrays.values()) if all(re.fullmatch(r"arr_\d+", n) for n in arrays) else arrays
+
+
+def _member(archive: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(archive[name])
+    except ValueError as error:
+        if "pickle" not in str(error):
+            raise
+        return np.empty((), object)  # Labels from pandas are often pickled, and we need none.
 
 
 def assign(

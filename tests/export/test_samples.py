@@ -53,6 +53,7 @@ def test_labels_beside_the_inputs(tmp_path):
     assert_reads_as(image_model(), saved(tmp_path, LABELS, IMAGES), IMAGES)
     assert_reads_as(image_model(), saved(tmp_path, pixels=IMAGES, classes=LABELS), IMAGES)
     assert_reads_as(image_model(), saved(tmp_path, x_test=IMAGES, y_test=IMAGES + 1), IMAGES)
+    assert_reads_as(image_model(), saved(tmp_path, IMAGES, LABELS.astype(object)), IMAGES)
     assert_reads_as(image_model(), (IMAGES, LABELS), IMAGES)
     square = IMAGES[:, 0, :, 0]  # Four labels would also pass for one example of four features.
     assert_reads_as(chain((4,), layers.ReLU()), saved(tmp_path, square, LABELS), square)

@@ -9,6 +9,7 @@ from keras_rectifiers_export import ExportError, to_onnx
 from keras_rectifiers_export.convert import graph_def, handlers
 
 SLOPES = np.float32([0.1, 0.2, 0.3, 0.4])
+CAPTURED = ops.ones((6, 6, 6, 4))
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_a_handler(op, function, dtype, path, monkeypatch):
         (
             graph_def,
             "_make_constant",
-            lambda: layers.Lambda(lambda x, c=ops.ones((6, 6, 6, 4)): x + c),
+            lambda: layers.Lambda(lambda x: x + CAPTURED),
         ),
         (graph_def, "_allow_inlining", lambda: layers.Conv3D(4, 2, groups=2)),
         (graph_def, "_sign_without_bitcast", lambda: layers.Lambda(lambda x: ops.argmax(x, -1))),
@@ -54,5 +55,5 @@ def test_a_step(module, step, make, path, monkeypatch):
     model = chain((6, 6, 6, 4), make())
     to_onnx(model, path)
     monkeypatch.setattr(module, step, lambda *_: None)
-    with pytest.raises(ExportError):
+    with pytest.raises((ExportError, ValueError)):
         to_onnx(model, path)

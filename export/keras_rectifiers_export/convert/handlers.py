@@ -70,7 +70,7 @@ def _expm1(op: _Ops, x: str, node: Any = None) -> str:
 
 @_formula("Log1p")
 def _log1p(op: _Ops, x: str, node: Any = None) -> str:
-    # With u = 1 + x as rounded, log(u)·x/(u − 1) cancels the rounding (Goldberg 1991).
+    # With u = 1 + x as rounded, log(u)·x/(u − 1) cancels the rounding.
     u = op.Add(x, 1.0)
     log = op.Log(u)
     corrected = op.Where(op.Less(x, 1.0), op.Mul(log, op.Div(x, op.Sub(u, 1.0))), log)
