@@ -1,5 +1,6 @@
 """What an export costs: time and peak memory on ResNet50, and rewrite time against depth."""
 
+import gc
 import multiprocessing
 import resource
 import statistics
@@ -55,6 +56,7 @@ def rewrite_against_depth() -> None:
         traced, seconds = trace(Source(networks.cnn(networks.ours("flatten_t_swish"), blocks))), []
         for _ in range(3):
             model = convert(traced, 20)
+            gc.collect()  # The converter's garbage isn't the rewrite's to pay for.
             nodes, start = len(model.graph), time.perf_counter()
             rewrite(model, "cpu")
             seconds.append(time.perf_counter() - start)

@@ -15,6 +15,8 @@ import fashion_mnist
 import keras_rectifiers as kr
 from keras_rectifiers_export import to_onnx
 
+FAILED_BELOW = 20  # Guessing scores 10%.
+
 
 def train(name, seed, x, y, epochs):
     keras.backend.clear_session()
@@ -40,21 +42,42 @@ def latencies(files, x):
     return np.median(rounds, axis=0) * 1e5
 
 
+def print_table(names, accuracy, dead, latency):
+    print("| Activation | Accuracy, % | Against ReLU | Dead units, % | Latency, µs |")
+    print("|---|---|---|---|---|")
+    for row in np.argsort(-accuracy.mean(axis=1)):
+        mean, spread = accuracy[row].mean(), accuracy[row].std(ddof=1)
+        # Welch's test, as the spreads differ, at 5% over all of the comparisons together.
+        p = stats.ttest_ind(accuracy[row], accuracy[0], equal_var=False).pvalue * (len(names) - 1)
+        verdict = "better" if mean > accuracy[0].mean() else "worse"
+        verdict = "" if row == 0 else verdict if p < 0.05 else "within noise"
+        if accuracy[row].min() < FAILED_BELOW:
+            verdict = f"{(accuracy[row] < FAILED_BELOW).sum()} seeds failed to train"
+        cells = [f"{mean:.2f} ± {spread:.2f}", verdict, f"{dead[row].mean():.1f}"]
+        print(f"| `{names[row]}` | {' | '.join(cells)} | {latency[row]:.0f} |")
+
+
 def draw(names, accuracy, dead, latency, path):
     order = np.argsort(accuracy.mean(axis=1))
     figure = Figure(figsize=(10, 1.2 + 0.26 * len(names)), layout="constrained")
     left, middle, right = figure.subplots(1, 3, sharey=True, width_ratios=[2, 1, 1])
     rows = np.arange(len(names))
     left.axvspan(accuracy[0].min(), accuracy[0].max(), color="0.9", label="range of ReLU's seeds")
-    left.plot(accuracy[order], rows, ".", color="#1f6fb4", alpha=0.5)
-    left.plot(accuracy[order].mean(axis=1), rows, "k|", markersize=11, label="mean")
-    left.set_yticks(rows, np.array(names)[order])
+    failed = accuracy < FAILED_BELOW
+    shown = np.ma.masked_array(accuracy, failed)[order]
+    left.plot(shown, rows, ".", color="#1f6fb4", alpha=0.5)
+    left.plot(shown.mean(axis=1), rows, "k|", markersize=11, label="mean")
+    labels = [
+        f"{n} ({k} failed seeds not shown)" if k else n
+        for n, k in zip(names, failed.sum(1), strict=True)
+    ]
+    left.set_yticks(rows, np.array(labels)[order])
     left.legend(loc="upper left")
     middle.barh(rows, dead[order].mean(axis=1), color="#1f6fb4")
     right.barh(rows, latency[order], color="#1f6fb4")
     left.set(xlabel="Test accuracy, % (a dot per seed)", ylim=(-0.7, len(names) - 0.3))
     middle.set_xlabel("Dead units, %")
-    right.set_xlabel("onnxruntime, µs per 256 images")
+    right.set_xlabel("Latency, µs per batch")
     figure.savefig(path, dpi=100)
 
 
@@ -63,6 +86,8 @@ def main():
     parser.add_argument("--seeds", type=int, default=5, help="default: %(default)s")
     parser.add_argument("names", nargs="*", help="activations to compare with ReLU; default: all")
     args = parser.parse_args()
+    if args.seeds < 2:
+        parser.error("a spread needs --seeds 2 or more")
     names = list(dict.fromkeys(["relu", *(args.names or kr.names())]))
     x, y, x_test, y_test = fashion_mnist.load(args.data)
     accuracy, dead = np.zeros((2, len(names), args.seeds))
@@ -79,17 +104,7 @@ def main():
                 print(f"{name}, seed {seed}: {accuracy[row, seed]:.2f}%", file=sys.stderr)
             to_onnx(model, files[row], x_test[:256], progress=False)
         latency = latencies(files, x_test[:256])
-
-    # Dunnett's test allows for the number of comparisons with the one control.
-    p_values = [1, *stats.dunnett(*accuracy[1:], control=accuracy[0], rng=0).pvalue]
-    print("| Activation | Accuracy, % | Against ReLU | Dead units, % | Latency, µs |")
-    print("|---|---|---|---|---|")
-    for row in np.argsort(-accuracy.mean(axis=1)):
-        mean, spread = accuracy[row].mean(), accuracy[row].std(ddof=1)
-        verdict = "better" if mean > accuracy[0].mean() else "worse"
-        verdict = "" if row == 0 else verdict if p_values[row] < 0.05 else "within noise"
-        cells = [f"{mean:.2f} ± {spread:.2f}", verdict, f"{dead[row].mean():.1f}"]
-        print(f"| `{names[row]}` | {' | '.join(cells)} | {latency[row]:.0f} |")
+    print_table(names, accuracy, dead, latency)
     draw(names, accuracy, dead, latency, args.figure)
 
 

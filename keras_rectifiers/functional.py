@@ -110,9 +110,9 @@ def gelu(x: Tensor, approximate: str | bool = "none") -> Tensor:
         return x * (0.5 + 0.5 * ops.erf(x * math.sqrt(0.5)))
     if form == "sigmoid":
         return x * ops.sigmoid(1.702 * x)
-    gain = 2 * math.sqrt(2 / math.pi)  # ½(1 + tanh(u)) is s(2u).
+    gain = math.sqrt(2 / math.pi)
     # The cheapest cap there is keeps 0·inf out of the gradient. The gate is saturated before it.
-    return x * ops.sigmoid(x * (gain + ops.relu6(x * x * (gain * 0.044715))))
+    return x * (0.5 + 0.5 * ops.tanh(x * (gain + ops.relu6(x * x * (gain * 0.044715)))))
 
 
 @activation(widen=True)
