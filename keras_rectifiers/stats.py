@@ -61,6 +61,8 @@ def activation_stats(model: Any, data: Any, batch_size: int = 128) -> Stats:
     ]
     if not sites:
         raise ValueError(f"The model {model.name!r} has no activation layer or `activation=`.")
+    if isinstance(data, tuple) and len(getattr(model, "inputs", ())) == 1:
+        data = data[0]  # Inputs and labels, as for `validation_data`.
     tallies = {id(site.layer): _Tally(site) for site in sites}
 
     def around(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:

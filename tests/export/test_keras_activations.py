@@ -80,6 +80,7 @@ SPELLINGS = [
     ("HardSigmoid", activations.hard_sigmoid),
     ("Elu", lambda x: activations.elu(x, 0.5)),
     ("Elu", lambda x: ops.where(x > 0, x, ops.exp(x) - 1)),
+    ("Elu", lambda x: ops.where(x > 0, x, ops.expm1(x))),
     ("Selu", activations.selu),
     ("Celu", lambda x: activations.celu(x, 2.0)),
     ("Softplus", lambda x: ops.log1p(ops.exp(x))),

@@ -307,7 +307,7 @@ def test_resizing_in_a_float16_file(path):
 def test_every_activation_in_a_float16_file(path):
     x = keras.Input((4,))
     outputs = [kr.get(name)(x) for name in kr.names()] + [kr.PReLU(axis=-1)(x), ops.erfc(x)]
-    model = keras.Model(x, outputs)
+    model = keras.Model(x, [*outputs, ops.celu(x, 2.0), ops.selu(x), ops.hard_shrink(x)])
     to_onnx(model, path, dtype="float16")
     np.testing.assert_allclose(run(path, normal(9, 4)), model(normal(9, 4)), rtol=4e-3, atol=2e-3)
 

@@ -78,7 +78,9 @@ def test_padding_does_not_count():
 def test_the_callback_logs_each_epoch():
     model = three_dead("relu", layers.Dense(1))
     model.compile("sgd", "mse")
-    history = model.fit(X, X[:, :1], epochs=2, verbose=0, callbacks=[kr.ActivationStatsLogger(X)])
+    history = model.fit(
+        X, X[:, :1], epochs=2, verbose=0, callbacks=[kr.ActivationStatsLogger((X, X[:, 0]))]
+    )
     kernel, bias = model.layers[0].get_weights()
     assert history.history["d/dead"] == pytest.approx([0.3, 0.3])
     assert history.history["d/mean"][1] == pytest.approx(

@@ -20,7 +20,7 @@ def rewrite_activations(model: ir.Model, cpu: bool) -> Counter[str]:
             for x, formula in regions.ending_at(node.outputs[0]) if node.graph else ():
                 if (found := recognize(formula)) is None:
                     continue
-                found = _keep_accuracy_near_zero(found, formula)
+                found = _keep_accuracy_near_zero(found, formula) if cpu else found
                 if not _is_final(found, formula, cpu):
                     y = forms.emit(Builder(node), x, found, model.opset_imports[""], cpu)
                     replace(node.outputs[0], y)

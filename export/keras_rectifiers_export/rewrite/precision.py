@@ -1,7 +1,7 @@
 """Changing the floating-point type that a graph computes in."""
 
 import onnx_ir as ir
-from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
 
 from .graphs import constant
 
@@ -37,4 +37,6 @@ def to_float16(model: ir.Model) -> ir.Model:
             # An empty `scales` means none, until the conversion hides it behind a Cast.
             if node.op_type == "Resize" and array is not None and not array.size:
                 node.replace_input_with(index, None)
-    return ir.from_proto(convert_float_to_float16(ir.to_proto(model), keep_io_types=True))
+    stay = [*DEFAULT_OP_BLOCK_LIST, "Celu"]  # Ops that ONNX defines for float32 only.
+    proto = convert_float_to_float16(ir.to_proto(model), keep_io_types=True, op_block_list=stay)
+    return ir.from_proto(proto)
