@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import keras
+import numpy as np
 from keras import ops
 
 Tensor = Any
@@ -24,10 +25,11 @@ def float_dtype(x: Tensor, default: str) -> str:
 
 
 def like(value: Tensor, x: Tensor) -> Tensor:
-    """`value` in the dtype of `x`. `ops.cast` would take a Python number through float32."""
+    """`value` in the dtype of `x`. `ops.cast`, and JAX, take a Python number through float32."""
     if isinstance(value, keras.Variable) or ops.is_tensor(value):
         return ops.cast(value, dtype_of(x))
-    return ops.convert_to_tensor(value, dtype_of(x))
+    exact = np.asarray(value, "float64") if dtype_of(x) == "float64" else value
+    return ops.convert_to_tensor(exact, dtype_of(x))
 
 
 def activation(*, widen: bool) -> Callable[[Function], Function]:

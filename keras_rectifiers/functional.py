@@ -93,13 +93,13 @@ def dsilu(x: Tensor) -> Tensor:
 def eswish(x: Tensor, beta: float = 1.25) -> Tensor:
     """beta·x·s(x)."""
     # TensorFlow's optimizer may multiply beta·x first, which must not overflow where s(x) is 0.
-    return ops.silu(ops.maximum(x, like(-1e3, x))) * check.finite("beta", beta)
+    return ops.silu(ops.maximum(x, like(-1e3, x))) * like(check.finite("beta", beta), x)
 
 
 @activation(widen=True)
 def flatten_t_swish(x: Tensor, threshold: float = -0.2) -> Tensor:
     """x·s(x) + threshold if x ≥ 0, else threshold. The gradient at 0 is 0."""
-    return ops.silu(ops.relu(x)) + check.finite("threshold", threshold)
+    return ops.silu(ops.relu(x)) + like(check.finite("threshold", threshold), x)
 
 
 @activation(widen=True)
@@ -107,26 +107,26 @@ def gelu(x: Tensor, approximate: str | bool = "none") -> Tensor:
     """x·½(1 + erf(x/√2)), or its "tanh" or "sigmoid" approximation."""
     form = check.gelu_form(approximate)
     if form == "none":
-        return x * (0.5 + 0.5 * ops.erf(x * math.sqrt(0.5)))
+        return x * (0.5 + 0.5 * ops.erf(x * like(math.sqrt(0.5), x)))
     if form == "sigmoid":
-        return x * ops.sigmoid(1.702 * x)
-    gain = math.sqrt(2 / math.pi)
+        return x * ops.sigmoid(like(1.702, x) * x)
+    gain, cubic = (like(c * math.sqrt(2 / math.pi), x) for c in (1, 0.044715))
     # The cheapest cap there is keeps 0·inf out of the gradient. The gate is saturated before it.
-    return x * (0.5 + 0.5 * ops.tanh(x * (gain + ops.relu6(x * x * (gain * 0.044715)))))
+    return x * (0.5 + 0.5 * _tanh(x * (gain + ops.relu6(x * x * cubic))))
 
 
 @activation(widen=True)
 def mish(x: Tensor) -> Tensor:
     """x·tanh(softplus(x))."""
-    return x * ops.tanh(ops.softplus(x))
+    return x * _tanh(ops.softplus(x))
 
 
 @activation(widen=True)
 def hard_swish(x: Tensor) -> Tensor:
     """x·clip(x + 3, 0, 6)/6. The gradient is −0.5 at −3 and 1 at 3, both from the right."""
     # Plain x + 3 rounds the last number below 3 onto the kink, and gives it the wrong gradient.
-    almost_one = 1 - float(np.finfo(dtype_of(x)).epsneg)
-    return x * (ops.relu6(x * almost_one + 3) * (1 / 6))
+    almost_one = like(1 - float(np.finfo(dtype_of(x)).epsneg), x)
+    return x * (ops.relu6(x * almost_one + 3) * like(1 / 6, x))
 
 
 @activation(widen=True)
@@ -187,6 +187,12 @@ def jump_relu(x: Tensor, threshold: Tensor = 0.001, bandwidth: float = 0.001) ->
 
 def _parameter(name: str, value: Tensor, x: Tensor) -> Tensor:
     return like(check.finite(name, value) if isinstance(value, numbers.Real | str) else value, x)
+
+
+def _tanh(x: Tensor) -> Tensor:
+    if keras.backend.backend() == "jax" and dtype_of(x) == "float64":
+        return 2 * ops.sigmoid(2 * x) - 1  # JAX's own is too coarse near 1 for the gradient.
+    return ops.tanh(x)
 
 
 def _scale_left(y: Tensor, x: Tensor, factor: Tensor) -> Tensor:

@@ -59,7 +59,9 @@ def _visit(layer: Layer, path: str, replaceable: bool, recurrent: bool) -> Itera
         return
     if not isinstance(layer, keras.layers.Layer):
         return
-    own = vars(layer).get("activation") if is_from_keras(layer) else None
+    # An RNN's `activation` is its cell's.
+    holds_one = is_from_keras(layer) and not isinstance(layer, keras.layers.RNN)
+    own = getattr(layer, "activation", None) if holds_one else None
     if own is not None and own is not keras.activations.linear:
         role = "layer" if type(layer) is keras.layers.Activation else "argument"
         yield site(name_of(own) or "custom", role)
@@ -98,5 +100,5 @@ def _hidden_names(layer: Layer, own: Any) -> set[str]:
         and key != "recurrent_activation"
     ]
     # `self.relu` in the code may be a sublayer, which is a site of its own.
-    mentioned = set().union(*map(names_in_code, methods)) - vars(layer).keys()
+    mentioned = {name for f in methods for name in names_in_code(f) if not hasattr(layer, name)}
     return mentioned | set(filter(None, stored))

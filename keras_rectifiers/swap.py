@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from . import registry
+from .base import Rectifier
 from .identify import KNOWN_NAMES, is_from_keras
 from .inspection import Layer, children, walk
 from .sites import Site, find_sites, is_plain_model, wrapped_layers
@@ -106,7 +107,8 @@ class _Copier:
 
     def _rebuild(self, layer: Layer, copy_inner: Callable[[Layer], Layer]) -> Layer:
         if is_plain_model(layer):
-            return keras.models.clone_model(layer, clone_function=copy_inner)
+            call = None if isinstance(layer, keras.Sequential) else _call
+            return keras.models.clone_model(layer, clone_function=copy_inner, call_function=call)
         number, site = self.sites.get(id(layer), (0, None))
         if site is not None and site.role == "layer":
             return self._instance(site, number)
@@ -187,6 +189,12 @@ class _Copier:
             self._copy_state(*pair)
         for old_weight, new_weight in zip(_own_weights(old), _own_weights(new), strict=True):
             new_weight.trainable = old_weight.trainable
+
+
+def _call(layer: Layer, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(layer, Rectifier):  # Keras may have recorded a mask for the Lambda it replaces.
+        kwargs.pop("mask", None)
+    return layer(*args, **kwargs)
 
 
 def _own_weights(layer: Layer) -> list[Any]:

@@ -78,7 +78,9 @@ class TrainableRectifier(Rectifier):
         if type(options["initializer"]) is keras.initializers.Constant:
             # Keras's own would round a float64 weight to float32 on the way.
             value = options["initializer"].value
-            options["initializer"] = lambda shape, dtype=None: np.full(shape, value, dtype)
+            options["initializer"] = lambda shape, dtype=None: ops.convert_to_tensor(
+                np.full(shape, value, "float64"), dtype
+            )
         return options
 
     def _arguments(self, x: Tensor, training: bool) -> dict[str, Any]:

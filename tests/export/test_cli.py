@@ -73,10 +73,10 @@ def test_a_legacy_file_with_a_custom_layer_to_a_saved_model(tmp_path):
 
 
 def test_failures_have_a_message_and_a_status(tmp_path):
-    inputs = keras.Input((3,))
-    keras.Model(inputs, layers.Dropout(0.5)(inputs, training=True)).save(tmp_path / "m.keras")
+    steps = [keras.Input((4, 3), batch_size=2), layers.GRU(2, stateful=True)]
+    keras.Sequential(steps).save(tmp_path / "m.keras")
     status, out, err, noise = command("export", tmp_path / "m.keras", tmp_path / "m.onnx")
-    assert (status, out, noise) == (1, "", []) and "random at inference" in err
+    assert (status, out, noise) == (1, "", []) and "carries state" in err
     status, out, err, noise = command(
         "export", tmp_path / "m.keras", tmp_path / "no/m.onnx", "--json"
     )

@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import keras_rectifiers as kr
+from backends import OLD_KERAS
 from exporting import chain, export, normal, run, trained
 from keras_rectifiers_export import ExportError, UsageError, to_onnx, to_saved_model
 
@@ -165,6 +166,8 @@ IMAGE_STEPS = {
 
 @pytest.mark.parametrize("name", IMAGE_STEPS)
 def test_image_layers_with_dynamic_height_and_width(name, path):
+    if OLD_KERAS and name == "bilinear":
+        pytest.skip("Keras 3.15 can't trace this layer on dynamic sizes")
     steps = [layers.Conv2D(4, 1, activation="relu"), IMAGE_STEPS[name](), layers.Conv2D(2, 1)]
     export(trained(chain((None, None, 3), *steps)), path, normal(2, 9, 10, 3))
 

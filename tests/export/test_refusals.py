@@ -12,13 +12,15 @@ import tensorflow as tf
 from keras import layers
 
 import keras_rectifiers as kr
-from backends import run_python
+from backends import OLD_KERAS, run_python
 from exporting import chain, cnn, mlp, normal
 from keras_rectifiers_export import ExportError, UsageError, progress, to_onnx, to_saved_model
 from keras_rectifiers_export.check import Check
 
 
 def always_training(layer):
+    if OLD_KERAS:
+        pytest.skip("Keras 3.15 overrides this flag at inference, so the model isn't random")
     inputs = keras.Input((4, 3))
     return keras.Model(inputs, layers.Dense(2)(layer(inputs, training=True)))
 
@@ -37,6 +39,21 @@ def test_randomness_is_refused_by_layer_name(make, export, path):
     with pytest.raises(ExportError, match=r"random at inference: the layer 'culprit"):
         export(make(), path)
     assert not os.listdir(path.parent)
+
+
+def test_randomness_in_a_subclassed_model(path):
+    class MonteCarlo(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.drop = layers.Dropout(0.5, name="culprit")
+
+        def call(self, x):
+            return self.drop(x, training=True)
+
+    model = MonteCarlo()
+    model(normal(2, 3))
+    with pytest.raises(ExportError, match="random at inference: the layer 'culprit'"):
+        to_onnx(model, path, normal(2, 3))
 
 
 def test_a_stateful_rnn_is_refused(path):
