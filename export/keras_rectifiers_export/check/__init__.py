@@ -161,12 +161,13 @@ def _responds(usable: list[Case], index: int, tolerance: compare.Tolerance) -> b
     first_of_shape: dict[tuple[int, ...], np.ndarray] = {}
     for case in usable:
         output = case.expected[index]
+        allowed = tolerance.allowed(index, output)
         for row in output if output.shape[:1] == (case.rows,) else [output]:
             row = np.asarray(row)
             if compare.is_float(row) and not np.isfinite(row).any():
                 continue
             gap = compare.distance(first_of_shape.setdefault(row.shape, row), row)
             gap = gap[np.isfinite(gap)] if compare.is_float(row) else gap
-            if (gap > tolerance.allowed(index, output)).any():
+            if (gap > allowed).any():
                 return True
     return False

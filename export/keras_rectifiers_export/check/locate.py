@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 import onnx
-from keras import ops, tree
+from keras import tree
 
 from keras_rectifiers.inspection import intercept, walk
 
@@ -19,6 +19,7 @@ from ..source import Source
 from .compare import distance, is_float, magnitude
 from .files import session_for
 from .pairing import Pairing
+from .rounding import is_float_tensor
 
 
 @dataclass
@@ -71,8 +72,7 @@ def _record(source: Source, inputs: list[np.ndarray]) -> list[_Call]:
     calls = []
 
     def floats(structure: Any) -> list[Any]:
-        tensors = filter(ops.is_tensor, tree.flatten(structure))
-        return [x for x in tensors if keras.backend.is_float_dtype(x.dtype) and np.size(x)]
+        return [x for x in tree.flatten(structure) if is_float_tensor(x) and np.size(x)]
 
     def around(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         outputs = call(*args, **kwargs)

@@ -27,7 +27,7 @@ _SEEDS = 4
 _NOT_ELEMENTWISE = ("softmax", "log_softmax", "sparsemax")
 
 
-def _is_float(value: Any) -> bool:
+def is_float_tensor(value: Any) -> bool:
     return ops.is_tensor(value) and keras.backend.is_float_dtype(value.dtype)
 
 
@@ -81,14 +81,14 @@ class _Nudger:
     def blur(self, name: str, layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A gate such as s(x), and ELU's eˣ, are only right to a rounding of 1."""
         y = call(*args, **kwargs)
-        if not args or not _is_float(y) or args[0].shape != y.shape:
+        if not args or not is_float_tensor(y) or args[0].shape != y.shape:
             return y
         x = np.asarray(args[0]).astype(np.asarray(y).dtype)
         reach = (x < 0) if name in ("elu", "selu", "celu") else np.minimum(np.abs(x), 20)
         return y + self.epsilon * self._signs(x) * reach
 
     def nudge(self, tensor: Any) -> Any:
-        array = np.asarray(tensor) if _is_float(tensor) else None
+        array = np.asarray(tensor) if is_float_tensor(tensor) else None
         if array is None or np.array_equal(array, np.round(array)):  # Ids and masks are exact.
             return tensor
         terms = self.last_size / array.size  # What shrinks without weights may be an average.
@@ -97,7 +97,7 @@ class _Nudger:
     def around(self, layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         outputs = call(*tree.map_structure(self.nudge, args), **kwargs)
         seen = outputs if layer.weights else (args, outputs)
-        self.last_size = max(map(np.size, filter(_is_float, tree.flatten(seen))), default=0)
+        self.last_size = max(map(np.size, filter(is_float_tensor, tree.flatten(seen))), default=0)
         return outputs
 
 
@@ -108,7 +108,7 @@ def overflowing_rows(source: Source, case: Case, dtype: str) -> np.ndarray:
 
     def around(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         outputs = call(*args, **kwargs)
-        for array in map(np.asarray, filter(_is_float, tree.flatten(outputs))):
+        for array in map(np.asarray, filter(is_float_tensor, tree.flatten(outputs))):
             if array.shape[:1] == rows.shape:
                 fits = np.abs(array.astype(float)) <= largest
                 rows[~fits.reshape(len(rows), -1).all(axis=1)] = True

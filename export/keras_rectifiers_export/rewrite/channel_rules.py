@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript.rewriter import pattern
 
-from .graphs import constant
+from .graphs import broadcasts_into, constant
 from .layout import follows_convolution, takes_a_scale
 
 Pattern = Callable[[Any, Any, Any], Any]
@@ -50,10 +50,9 @@ def rewrite_per_channel(model: ir.Model, cpu: bool) -> Counter[str]:
 def _parameter(x: ir.Value, c: ir.Value) -> np.ndarray | None:
     """The constant, if it is finite float32 and broadcasts to x without enlarging it."""
     array = constant(c)
-    if array is None or array.dtype != np.float32 or x.shape is None or array.ndim > len(x.shape):
+    if array is None or array.dtype != np.float32:
         return None
-    sizes = zip(reversed(array.shape), reversed(list(x.shape)), strict=False)
-    return array if all(n in (1, m) for n, m in sizes) and np.isfinite(array).all() else None
+    return array if broadcasts_into(array, x) and np.isfinite(array).all() else None
 
 
 def _tensor(op: Any, array: Any) -> ir.Value:

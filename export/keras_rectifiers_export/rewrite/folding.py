@@ -6,7 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from .graphs import Builder, constant, live_nodes, made_by, only_reader, operands, rank, replace
+from .graphs import (
+    Builder,
+    broadcasts_into,
+    constant,
+    live_nodes,
+    made_by,
+    only_reader,
+    operands,
+    rank,
+    replace,
+)
 from .layout import follows_convolution
 
 # (x + shift)·W rounds worse as x·W + shift·W when a large shift cancels x, as a mean does.
@@ -141,7 +151,9 @@ def _into_producer(affine: _Affine) -> str | None:
 
 
 def _into_reader(affine: _Affine) -> str | None:
-    if np.abs(affine.shift).max() > _LARGEST_SHIFT or not _keeps_shape(affine):
+    if np.abs(affine.shift).max() > _LARGEST_SHIFT:
+        return None
+    if not all(broadcasts_into(array, affine.x) for array in (affine.scale, affine.shift)):
         return None
     scalar = affine.scale.size == affine.shift.size == 1
     value, node = affine.y, only_reader(affine.y)
@@ -159,13 +171,6 @@ def _into_reader(affine: _Affine) -> str | None:
         return None
     replace(affine.y, affine.x)
     return "scales and shifts folded"
-
-
-def _keeps_shape(affine: _Affine) -> bool:
-    shape = np.broadcast_shapes(affine.scale.shape, affine.shift.shape)
-    sizes = list(affine.x.shape or ())
-    pairs = zip(reversed(shape), reversed(sizes), strict=False)
-    return len(shape) <= len(sizes) and all(n in (1, m) for n, m in pairs)
 
 
 def _before_conv(affine: _Affine, conv: ir.Node, kernel: np.ndarray) -> bool:

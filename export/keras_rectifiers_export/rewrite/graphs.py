@@ -34,6 +34,17 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
+def variables(node: ir.Node) -> list[ir.Value]:
+    return [value for value in operands(node) if constant(value) is None]
+
+
+def broadcasts_into(array: np.ndarray, value: ir.Value) -> bool:
+    """Whether `array` is known to broadcast against `value` without enlarging it."""
+    sizes = list(value.shape or ())
+    pairs = zip(reversed(array.shape), reversed(sizes), strict=False)
+    return array.ndim <= len(sizes) and all(n in (1, m) for n, m in pairs)
+
+
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     node = None if value is None else value.producer()
     return node if node is not None and node.op_type in op_types else None

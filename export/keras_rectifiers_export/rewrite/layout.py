@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from .graphs import constant, made_by, operands, rank
+from .graphs import constant, made_by, operands, rank, variables
 
 # The ops that keep the blocked layout of onnxruntime's CPU convolutions.
 _BLOCKED = ["Conv", "BatchNormalization", "AveragePool", "MaxPool", "Add", "Mul"]
@@ -22,9 +22,8 @@ def follows_convolution(value: ir.Value, depth: int = 6) -> bool:
 def takes_a_scale(value: ir.Value) -> bool:
     """Whether `value` is a Conv or MatMul, scaled and shifted, so that one more factor folds."""
     while node := made_by(value, "Add", "Mul"):
-        variables = [source for source in operands(node) if constant(source) is None]
-        if len(variables) != 1:
+        if len(sources := variables(node)) != 1:
             return False
-        value = variables[0]
+        value = sources[0]
     node = made_by(value, "Conv", "MatMul")
     return node is not None and constant(node.inputs[1]) is not None

@@ -32,10 +32,10 @@ def _narrowed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 def to_float16(model: ir.Model) -> ir.Model:
     """Weights and arithmetic in float16, between float32 inputs and outputs."""
-    for node in model.graph.all_nodes():
+    for node in (node for node in model.graph.all_nodes() if node.op_type == "Resize"):
         for index, array in enumerate(map(constant, node.inputs)):
             # An empty `scales` means none, until the conversion hides it behind a Cast.
-            if node.op_type == "Resize" and array is not None and not array.size:
+            if array is not None and not array.size:
                 node.replace_input_with(index, None)
     stay = [*DEFAULT_OP_BLOCK_LIST, "Celu"]  # Ops that ONNX defines for float32 only.
     proto = convert_float_to_float16(ir.to_proto(model), keep_io_types=True, op_block_list=stay)

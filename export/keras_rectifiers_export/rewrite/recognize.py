@@ -80,7 +80,7 @@ def _guesses(formula: Formula, x: np.ndarray, y: np.ndarray) -> Iterator[Activat
         yield guess(kind, scale=right - left, shift=left)
     for kind in ("elu", "celu"):
         yield guess(kind, (zero - left) / slope)
-    if abs(_snap(abs(leak := (zero - minus_one) / slope))) != 1:  # Not x itself, nor |x|.
+    if _snap(abs(leak := (zero - minus_one) / slope)) != 1:  # Not x itself, nor |x|.
         yield guess("leaky_relu", leak)
     gate = (one - zero) / slope
     yield guess("swish", np.log(gate / (1 - gate)))

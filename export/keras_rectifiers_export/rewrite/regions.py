@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .graphs import constant, operands, rank
+from .graphs import broadcasts_into, constant, operands, variables
 
 # Keras's exact GELU has about 40 nodes once Erfc is written out. The cap keeps the pass linear.
 _MOST_NODES = 64
@@ -98,7 +98,7 @@ class Regions:
         # The nearest value that another is a function of, and of nothing else.
         self._parent: dict[ir.Value, ir.Value] = {}
         for node in filter(_is_scalar_op, graph):
-            lines = [[value, *self._sources(value)] for value in _variables(node)]
+            lines = [[value, *self._sources(value)] for value in variables(node)]
             common = (v for v in lines[0] if all(v in line for line in lines[1:]))
             if (parent := next(common, None)) is not None:
                 self._parent[node.outputs[0]] = parent
@@ -128,16 +128,12 @@ class Regions:
             if node not in self._position or len(found) == _MOST_NODES:
                 return []
             found.add(node)
-            stack += _variables(node)
+            stack += variables(node)
         return sorted(found, key=self._position.__getitem__)
 
 
-def _variables(node: ir.Node) -> list[ir.Value]:
-    return [value for value in operands(node) if constant(value) is None]
-
-
 def _is_scalar_op(node: ir.Node) -> bool:
-    if node.op_type not in _NUMPY or not _variables(node):
+    if node.op_type not in _NUMPY or not variables(node):
         return False
     if node.op_type == "Cast":
         return node.attributes.get_int("to") in (ir.DataType.FLOAT, ir.DataType.BOOL)
@@ -149,7 +145,7 @@ def _is_closed(nodes: list[ir.Node], x: ir.Value) -> bool:
     inside = set(nodes)
     for node in nodes:
         for array in map(constant, operands(node)):
-            if array is not None and array.ndim > (rank(x) or 0):  # It would add axes to x.
+            if array is not None and not broadcasts_into(array, x):
                 return False
     return all(
         not node.outputs[0].is_graph_output() and inside.issuperset(node.outputs[0].consumers())

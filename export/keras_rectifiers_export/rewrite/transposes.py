@@ -25,6 +25,7 @@ from .graphs import (
 
 _REDUCTIONS = {"ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"}
 _ONE_AXIS = {"Concat", "LogSoftmax", "Softmax", "Split"}
+_FIRST_INPUT = {"Pad", "Shape", "Slice", "Squeeze", "Unsqueeze", *_REDUCTIONS}
 
 
 def cancel_transposes(model: ir.Model) -> Counter[str]:
@@ -34,7 +35,9 @@ def cancel_transposes(model: ir.Model) -> Counter[str]:
             _merge(node)
         elif node.op_type in ELEMENTWISE or node.op_type in _ONE_AXIS:
             _sink_through_all_inputs(node)
-        elif node.inputs and (source := _channels_first(node.inputs[0])) is not None:
+        elif (
+            node.op_type in _FIRST_INPUT and (source := _channels_first(node.inputs[0])) is not None
+        ):
             _sink_through_first_input(node, source)
     for node in live_nodes(model):
         if node.op_type == "Transpose":
