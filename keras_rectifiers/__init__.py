@@ -1,7 +1,7 @@
 """Keras 3 layers for the rectifier family of activations."""
 
 from . import functional
-from .layers import (
+from .activations.layers import (
     ELU,
     GELU,
     DSiLU,
@@ -17,12 +17,13 @@ from .layers import (
     SquaredReLU,
     TRec,
 )
-from .plotting import plot
-from .registry import get, names
-from .sites import Site, find_sites
-from .stats import ActivationStatsLogger, activation_stats
-from .swap import swap_activations
-from .trainable import JumpReLU, PReLU, StarReLU, Swish
+from .activations.registry import get, names
+from .activations.trainable import JumpReLU, PReLU, StarReLU, Swish
+from .tools import inspection
+from .tools.plotting import plot
+from .tools.sites import Site, find_sites
+from .tools.stats import ActivationStatsLogger, activation_stats
+from .tools.swap import swap_activations
 
 __all__ = [
     "ELU",
@@ -49,6 +50,7 @@ __all__ = [
     "find_sites",
     "functional",
     "get",
+    "inspection",
     "names",
     "plot",
     "swap_activations",

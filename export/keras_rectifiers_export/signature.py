@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_rectifiers.inspection import walk
+from keras_rectifiers.tools.inspection import walk
 
 from . import samples
 from .errors import UsageError

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_rectifiers.inspection import walk
+from keras_rectifiers.tools.inspection import walk
 
 from . import signature
 from .errors import ExportError, UsageError

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rectifiers.inspection import intercept
+from keras_rectifiers.tools.inspection import intercept
 
 from .errors import ExportError, gist
 from .source import Source

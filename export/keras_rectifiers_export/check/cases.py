@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_rectifiers.inspection import intercept
+from keras_rectifiers.tools.inspection import intercept
 
 from ..errors import ExportError, UsageError, gist
 from ..signature import BATCH

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from keras import tree
 
-from keras_rectifiers.inspection import intercept, walk
+from keras_rectifiers.tools.inspection import intercept, walk
 
 from ..source import Source
 from .compare import distance, is_float, magnitude

@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops, tree
 
 from keras_rectifiers import find_sites
-from keras_rectifiers.inspection import intercept
+from keras_rectifiers.tools.inspection import intercept
 
 from ..source import Source
 from .cases import Case

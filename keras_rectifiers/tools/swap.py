@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 
-from . import registry
-from .base import Rectifier
+from ..activations import registry
+from ..activations.base import Rectifier
+from ..activations.trainable import TrainableRectifier
 from .identify import KNOWN_NAMES, is_from_keras
 from .inspection import Layer, children, walk
 from .sites import Site, find_sites, is_plain_model, wrapped_layers
-from .trainable import TrainableRectifier
 
 Selector = str | Iterable[str] | Callable[[Site], bool]
 

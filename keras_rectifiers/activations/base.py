@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from ._tensors import Tensor, float_dtype
+from .tensors import Tensor, float_dtype
 
 
 class Rectifier(keras.layers.Layer):

@@ -1,27 +1,27 @@
-"""The layers without weights. `functional` has the formulas."""
+"""The layers without weights. `functions` has the formulas."""
 
 from typing import Any
 
 import keras
 
-from . import _arguments as check
-from . import functional
-from ._tensors import Tensor, register
+from . import arguments as check
+from . import functions
 from .base import Rectifier
+from .tensors import Tensor, register
 
 
 @register
 class ReLU(Rectifier):
     """max(0, x)."""
 
-    function = functional.relu
+    function = functions.relu
 
 
 @register
 class LeakyReLU(Rectifier):
     """x if x > 0, else `negative_slope`·x (Maas et al. 2013). Keras's own default slope is 0.3."""
 
-    function = functional.leaky_relu
+    function = functions.leaky_relu
 
     def __init__(self, negative_slope: float = 0.01, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -36,7 +36,7 @@ class RReLU(Rectifier):
     slope is their mean. Without a `seed`, the draws follow `keras.utils.set_random_seed`.
     """
 
-    function = functional.rrelu
+    function = functions.rrelu
 
     def __init__(
         self, lower: float = 1 / 8, upper: float = 1 / 3, seed: int | None = None, **kwargs: Any
@@ -57,7 +57,7 @@ class TRec(Rectifier):
     In training, x if x > `threshold`, else 0. At inference ReLU, unless `keep_threshold`.
     """
 
-    function = functional.trec
+    function = functions.trec
 
     def __init__(self, threshold: float = 1.0, keep_threshold: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -72,14 +72,14 @@ class TRec(Rectifier):
 class Softplus(Rectifier):
     """log(1 + eˣ)."""
 
-    function = functional.softplus
+    function = functions.softplus
 
 
 @register
 class ELU(Rectifier):
     """x if x > 0, else `alpha`·(eˣ − 1) (Clevert et al. 2015)."""
 
-    function = functional.elu
+    function = functions.elu
 
     def __init__(self, alpha: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -90,21 +90,21 @@ class ELU(Rectifier):
 class SiLU(Rectifier):
     """x·sigmoid(x) (Elfwing et al. 2017)."""
 
-    function = functional.silu
+    function = functions.silu
 
 
 @register
 class DSiLU(Rectifier):
     """The derivative of SiLU, used as an activation (Elfwing et al. 2017)."""
 
-    function = functional.dsilu
+    function = functions.dsilu
 
 
 @register
 class ESwish(Rectifier):
     """`beta`·x·sigmoid(x) with a fixed beta (Alcaide 2018, who advises 1 to 2)."""
 
-    function = functional.eswish
+    function = functions.eswish
 
     def __init__(self, beta: float = 1.25, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -115,7 +115,7 @@ class ESwish(Rectifier):
 class FlattenTSwish(Rectifier):
     """x·sigmoid(x) + `threshold` if x ≥ 0, else `threshold` (Chieng et al. 2018)."""
 
-    function = functional.flatten_t_swish
+    function = functions.flatten_t_swish
 
     def __init__(self, threshold: float = -0.2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -129,7 +129,7 @@ class GELU(Rectifier):
     `approximate` is "none", "tanh" or "sigmoid". As in Keras, True is "tanh" and False "none".
     """
 
-    function = functional.gelu
+    function = functions.gelu
 
     def __init__(self, approximate: str | bool = "none", **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -140,18 +140,18 @@ class GELU(Rectifier):
 class SquaredReLU(Rectifier):
     """max(0, x)² (So et al. 2021)."""
 
-    function = functional.squared_relu
+    function = functions.squared_relu
 
 
 @register
 class Mish(Rectifier):
     """x·tanh(softplus(x)) (Misra 2019)."""
 
-    function = functional.mish
+    function = functions.mish
 
 
 @register
 class HardSwish(Rectifier):
     """x·clip(x + 3, 0, 6)/6 (Howard et al. 2019)."""
 
-    function = functional.hard_swish
+    function = functions.hard_swish

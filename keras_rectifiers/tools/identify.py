@@ -7,9 +7,10 @@ from typing import Any
 
 import keras
 
-from . import functional, registry
-from ._arguments import gelu_form
-from .base import Rectifier
+from .. import functional
+from ..activations import registry
+from ..activations.arguments import gelu_form
+from ..activations.base import Rectifier
 
 _LIBRARIES = ("keras", "keras_rectifiers", "tensorflow", "jax")
 _NOT_ACTIVATIONS = {"get", "serialize", "deserialize", "linear", "threshold"}

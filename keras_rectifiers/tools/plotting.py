@@ -8,10 +8,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from . import registry
+from ..activations import registry
+from ..activations.layers import RReLU, TRec
+from ..activations.trainable import TrainableRectifier
 from .identify import name_of
-from .layers import RReLU, TRec
-from .trainable import TrainableRectifier
 
 _VALUE, _DERIVATIVE, _TRAINING = "#1f6fb4", "#e07b00", "#2a9d5c"
 

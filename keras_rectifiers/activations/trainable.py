@@ -8,10 +8,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from . import _arguments as check
-from . import functional
-from ._tensors import Tensor, like, register
+from . import arguments as check
+from . import functions
 from .base import Rectifier
+from .tensors import Tensor, like, register
 
 SMALLEST_THRESHOLD = 1e-6
 
@@ -95,7 +95,7 @@ class TrainableRectifier(Rectifier):
 class PReLU(TrainableRectifier):
     """A leaky ReLU whose slope `alpha` is learned (He et al. 2015)."""
 
-    function = functional.prelu
+    function = functions.prelu
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class PReLU(TrainableRectifier):
 class Swish(TrainableRectifier):
     """x·sigmoid(`beta`·x) with a learned beta (Ramachandran et al. 2017)."""
 
-    function = functional.swish
+    function = functions.swish
 
     def __init__(
         self,
@@ -133,12 +133,12 @@ class Swish(TrainableRectifier):
 class StarReLU(TrainableRectifier):
     """`scale`·max(0, x)² + `bias`, both learned (Yu et al. 2022). The weights are in that order."""
 
-    function = functional.star_relu
+    function = functions.star_relu
 
     def __init__(
         self,
-        scale_initializer: Any = functional.STAR_SCALE,
-        bias_initializer: Any = functional.STAR_BIAS,
+        scale_initializer: Any = functions.STAR_SCALE,
+        bias_initializer: Any = functions.STAR_BIAS,
         scale_regularizer: Any = None,
         bias_regularizer: Any = None,
         scale_constraint: Any = None,
@@ -160,7 +160,7 @@ class JumpReLU(TrainableRectifier):
     1e-6 at initialization and after each update, whatever constraint is given.
     """
 
-    function = functional.jump_relu
+    function = functions.jump_relu
 
     def __init__(
         self,

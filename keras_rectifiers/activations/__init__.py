@@ -1,0 +1,1 @@
+"""The activations: their formulas, their layers and their names."""

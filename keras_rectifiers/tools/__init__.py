@@ -1,0 +1,1 @@
+"""The tools that look into models and change them."""
