@@ -9,13 +9,13 @@ import time
 from pathlib import Path
 
 import keras
-
-import networks
-from keras_rectifiers_export import to_onnx
 from keras_rectifiers_export.convert import convert
 from keras_rectifiers_export.rewrite import rewrite
 from keras_rectifiers_export.source import Source
 from keras_rectifiers_export.trace import trace
+
+import networks
+from keras_rectifiers_export import to_onnx
 from timing import print_table
 
 

@@ -76,3 +76,54 @@ def export(model, path, x, tolerance=2e-5, **options):
             ours.astype(float), theirs, atol=tolerance * np.abs(theirs).max()
         )
     return ops_in(path)
+
+
+class Step(layers.Layer):
+    """A layer of the user's own."""
+
+    def __init__(self, function, **kwargs):
+        super().__init__(**kwargs)
+        self.function = function
+
+    def call(self, *inputs):
+        return self.function(*inputs)
+
+
+def around(step, *inputs, free=()):
+    """A model of `step`, for inputs like these. The batch and the `free` axes are dynamic."""
+    tensors = [
+        keras.Input(
+            tuple(None if axis in free else n for axis, n in enumerate(x.shape))[1:],
+            dtype="string" if x.dtype == object else x.dtype.name,
+            name=f"x{number}",
+        )
+        for number, x in enumerate(inputs)
+    ]
+    return keras.Model(tensors if len(tensors) > 1 else tensors[0], step(*tensors))
+
+
+def predicted(model, *inputs):
+    """`predict`'s outputs, traced afresh for these sizes, as a flat list."""
+    model.predict_function = None
+    tensors = [keras.ops.convert_to_tensor(x) for x in inputs]
+    return keras.tree.flatten(model.predict_on_batch(tensors if len(inputs) > 1 else tensors[0]))
+
+
+def assert_agrees(path, model, *inputs, rtol=1e-5, atol=1e-5, runner=run):
+    """The file gives what `predict` does. `atol` is a share of each output's largest value."""
+    actual = runner(path, *inputs)
+    actual = actual if isinstance(actual, list) else [actual]
+    for got, want in zip(actual, predicted(model, *inputs), strict=True):
+        want = np.asarray(want)
+        assert got.shape == want.shape
+        if want.dtype.kind == "f":
+            scale = np.abs(want[np.abs(want) < 1e30]).max(initial=0)
+            np.testing.assert_allclose(got, want, rtol, atol * scale)
+        elif want.dtype == object:
+            assert [text.encode() for text in got.flat] == list(want.flat)
+        else:
+            np.testing.assert_array_equal(got, want, strict=True)
+
+
+def texts(*items):
+    return np.array(items, object)

@@ -11,11 +11,21 @@ from .report import Report
 
 if TYPE_CHECKING:
     from .api import to_onnx, to_saved_model, verify
+    from .checkpoint import OnnxCheckpoint
 
-__all__ = ["ExportError", "Report", "UsageError", "to_onnx", "to_saved_model", "verify"]
+__all__ = [
+    "ExportError",
+    "OnnxCheckpoint",
+    "Report",
+    "UsageError",
+    "to_onnx",
+    "to_saved_model",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return getattr(importlib.import_module(".api", __name__), name)
+        module = ".checkpoint" if name == "OnnxCheckpoint" else ".api"
+        return getattr(importlib.import_module(module, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,30 +1,26 @@
-"""The pipeline: signature, trace, convert, rewrite, check, move into place."""
+"""The pipeline: capture, lower, optimize, check, write."""
 
-import math
-import numbers
+import json
 import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import onnx_ir as ir
+import keras
 
+from . import int8, layer_map, lower, options
 from . import progress as progress_display
-from . import saved_model, targets
-from .check import Check
-from .convert import convert
+from .capture import Capture
+from .check import Policy, Reference, check
 from .errors import ExportError, UsageError
-from .options import DEFAULT_OPSET, DTYPES, OPSETS, TARGETS
+from .optimize import interface, optimize, precision
+from .options import DEFAULT_OPSET
 from .report import Report
-from .rewrite import precision, rewrite
-from .rewrite.finish import finish
-from .source import Source
-from .trace import trace
+from .write import onnx_file, saved_model
+from .write.staging import staged
 
 StrPath = str | os.PathLike[str]
-
-# Protobuf's limit, less room for the graph.
-_LARGEST_WEIGHTS = 2**31 - 2**24
+ChannelsFirst = bool | str | Collection[str]
 
 
 def to_onnx(
@@ -36,6 +32,8 @@ def to_onnx(
     opset: int = DEFAULT_OPSET,
     optimize_for: str = "cpu",
     dtype: str | None = None,
+    channels_first: ChannelsFirst = False,
+    metadata: Mapping[str, str] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     progress: bool = True,
@@ -43,47 +41,69 @@ def to_onnx(
     """Export `model` to an ONNX file, which is kept only if onnxruntime agrees with Keras on it.
 
     Args:
-        sample: Example inputs, nested as the model takes them, or a .npy or .npz path.
-            Optional if the model declares its inputs.
+        sample: Example inputs: arrays nested as the model takes them, a DataFrame, strings, a
+            dataset or other batches, or a .npy or .npz path. Optional if the model declares its
+            inputs.
         input_signature: A `keras.InputSpec` or `tf.TensorSpec` per input, to fix or free sizes.
         optimize_for: "cpu" for the forms that are fastest on onnxruntime's CPU provider, or
             "portable" for the single standard op wherever there is one.
-        dtype: "float32" or "float16". By default float32, or float64 for a float64 model.
+        dtype: "float32", "float16" or "int8". By default float32, or float64 for a float64 model.
+        channels_first: True to give every image input and output its channels first, or the
+            names of the ones to change.
+        metadata: Text to store in the file, by key.
         rtol, atol: Allow exactly `atol + rtol * scale`, where the scale is an output's largest
-            magnitude, in place of the default tolerance.
+            magnitude, in place of the default tolerance. For int8, `rtol` limits each output's
+            RMS error as a share of its spread.
         progress: Name each stage on stderr once the export has run for five seconds.
 
     Raises:
         ExportError: The model can't be exported, or the file failed. `path` is untouched.
     """
-    _check_choice("opset", opset, OPSETS, f"an integer from {OPSETS[0]} to {OPSETS[-1]}")
-    _check_choice("optimize_for", optimize_for, TARGETS, " or ".join(map(repr, TARGETS)))
-    _check_choice("dtype", dtype, (*DTYPES, None), "'float32', 'float16' or None")
-    _check_tolerances(rtol, atol)
-    source = Source(model, sample, input_signature)
-    _check_size(model)
-    with progress_display.stages(progress) as begin, targets.staged(path, folder=False) as staged:
-        begin("tracing the model")
-        traced = trace(source)
-        begin("running Keras on the test inputs")
-        check = Check(source, rtol, atol)
-        shapes = [tuple(y.shape) if y.shape.rank else () for y in traced.function.outputs]
+    options.require_valid(
+        opset=opset, optimize_for=optimize_for, dtype=dtype, metadata=metadata, rtol=rtol, atol=atol
+    )
+    capture, policy = Capture(model, sample, input_signature), Policy(dtype, rtol, atol)
+    if dtype == "int8":
+        int8.require_a_sample(capture)
+    with progress_display.stages(progress) as begin, staged(path, folder=False) as new:
         begin("converting to ONNX")
-        onnx_model = convert(traced, int(opset))
+        trace = capture.trace(lower.RULES)
+        onnx_model = lower.lower(trace, capture.inputs, int(opset))
+        outputs = interface.describe_outputs(onnx_model, capture.output_names(trace))
+        notes = [*trace.notes, *lower.notes_on(onnx_model)]
+        begin("running Keras on the test inputs")
+        reference = Reference(capture)
+        moved = _channels_first(channels_first, reference)
+        interface.move_channels_first(
+            onnx_model,
+            *(
+                [i for i, x in enumerate(side) if x.name in moved]
+                for side in (capture.inputs, outputs)
+            ),
+        )
         begin("rewriting the graph")
         if dtype is not None:
             precision.narrow_to_float32(onnx_model)
         # The fast forms count on float32's range.
-        rewrites = rewrite(onnx_model, "portable" if dtype == "float16" else optimize_for)
+        rewrites = optimize(onnx_model, optimize_for if dtype in (None, "float32") else "portable")
         if dtype == "float16":
-            onnx_model = precision.to_float16(onnx_model)
-        finish(onnx_model, source.signature.inputs, check.describe_outputs(shapes))
-        ir.save(onnx_model, staged, format="protobuf")
-        del onnx_model, traced  # The check loads its own copy.
+            precision.to_float16(onnx_model)
+        sides = (capture.inputs, capture.output_axes(outputs))
+        sides = [[x.channels_first() if x.name in moved else x for x in side] for side in sides]
+        interface.finish(onnx_model, *sides, capture.fingerprint, capture.layer_paths)
+        exact = new.with_name("float32.onnx") if dtype == "int8" else new
+        onnx_file.save(onnx_model, exact, _metadata(metadata, moved))
+        del onnx_model, trace  # The check loads its own copy.
         begin("checking the file in onnxruntime")
-        report = check.run(staged)
-        report.rewrites = rewrites
-        return _require_pass(report, path)
+        report = check(reference, exact, Policy("float32") if dtype == "int8" else policy)
+        if dtype == "int8" and report.passed:
+            begin("quantizing")
+            layers_checked = report.layers_checked
+            report = int8.quantize(reference, exact, new, policy, moved)
+            report.layers_checked = layers_checked
+        report.dtype = dtype or report.dtype
+        report.rewrites, report.notes = rewrites, notes + report.notes
+        return _require_pass(report, path, policy)
 
 
 def to_saved_model(
@@ -100,17 +120,18 @@ def to_saved_model(
 
     The arguments and errors are those of `to_onnx`.
     """
-    _check_tolerances(rtol, atol)
-    source = Source(model, sample, input_signature)
-    with progress_display.stages(progress) as begin, targets.staged(path, folder=True) as staged:
+    options.require_valid(rtol=rtol, atol=atol)
+    capture, policy = Capture(model, sample, input_signature), Policy(None, rtol, atol)
+    with progress_display.stages(progress) as begin, staged(path, folder=True) as new:
         begin("tracing the model")
-        trace(source)  # For its refusal of random and stateful models.
+        trace = capture.trace()
+        saved_model.require_portable(trace)
         begin("running Keras on the test inputs")
-        check = Check(source, rtol, atol)
+        reference = Reference(capture)
         begin("writing the SavedModel")
-        saved_model.write(source, staged)
+        saved_model.save(capture, trace, new)
         begin("checking the SavedModel")
-        return _require_pass(check.run(staged), path)
+        return _require_pass(check(reference, new, policy), path, policy)
 
 
 def verify(
@@ -119,55 +140,75 @@ def verify(
     sample: Any = None,
     *,
     input_signature: Any = None,
+    dtype: str | None = None,
+    channels_first: ChannelsFirst = False,
     rtol: float | None = None,
     atol: float | None = None,
     progress: bool = True,
 ) -> Report:
     """Compare any ONNX file or SavedModel with `model`. See `Report.passed` for the verdict.
 
-    The arguments are those of `to_onnx`. Raises `UsageError` if the file can't be read at all.
+    The arguments are those of `to_onnx`. The file is held to the model's own precision, or to
+    that of `dtype`, which may also be "bfloat16". Raises `UsageError` if it can't be read at all.
     """
-    _check_tolerances(rtol, atol)
-    source = Source(model, sample, input_signature)
+    options.require_valid(dtype=dtype, dtypes=options.CHECKED_DTYPES, rtol=rtol, atol=atol)
+    capture = Capture(model, sample, input_signature)
+    if dtype == "int8" and capture.sample is None:
+        raise UsageError('dtype="int8" needs a sample of real inputs to judge the file on.')
     with progress_display.stages(progress) as begin:
         begin("running Keras on the test inputs")
-        check = Check(source, rtol, atol)
+        reference = Reference(capture)
         begin("checking the file")
-        return check.run(Path(path))
+        moved = _channels_first(channels_first, reference)
+        return check(reference, Path(path), Policy(dtype, rtol, atol), moved)
 
 
-def _require_pass(report: Report, path: StrPath) -> Report:
-    report.path = os.fspath(path)
-    if not report.passed:
-        reasons = " ".join(report.failures)
-        raise ExportError(
-            f"The export failed its check, so {path} wasn't written. {reasons}", report
-        )
-    return report
-
-
-def _check_choice(name: str, value: object, choices: Any, wanted: str) -> None:
-    if value not in choices:
-        raise UsageError(f"`{name}` must be {wanted}. Received: {name}={value!r}")
-
-
-def _check_tolerances(rtol: object, atol: object) -> None:
-    for name, value in (("rtol", rtol), ("atol", atol)):
-        if value is not None and not (
-            isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
-        ):
-            raise UsageError(f"`{name}` must be a finite number >= 0. Received: {name}={value!r}")
-
-
-def _check_size(model: Any) -> None:
-    # Half-precision weights pass through float32.
-    size = sum(
-        math.prod(w.shape)
-        * (max(ml_dtypes.finfo(w.dtype).bits, 32) // 8 if "float" in w.dtype else 1)
-        for w in model.weights
+def _channels_first(wanted: ChannelsFirst, reference: Reference) -> list[str]:
+    """The names of the inputs and outputs whose last axis the file has second."""
+    case, capture = reference.cases[0], reference.capture
+    names = [*(x.name for x in capture.inputs), *reference.output_names]
+    ranks = {name: x.ndim for name, x in zip(names, (*case.inputs, *case.expected), strict=True)}
+    if isinstance(wanted, bool):
+        images = [name for name, rank in ranks.items() if rank > 3]
+        if not wanted or images:
+            return images if wanted and not capture.is_channels_first else []
+    elif isinstance(wanted, Collection):
+        listed = [wanted] if isinstance(wanted, str) else list(wanted)
+        if all(ranks.get(name, 0) > 2 for name in listed):
+            return [name for name in ranks if name in listed]
+    have = ", ".join(f"{name!r} with {rank} axes" for name, rank in ranks.items())
+    raise UsageError(
+        "`channels_first` must be True for a model with an image input or output, or the names of "
+        f"inputs and outputs with three axes or more. The model has {have}. Received: "
+        f"channels_first={wanted!r}"
     )
-    if size > _LARGEST_WEIGHTS:
-        raise ExportError(
-            f"The weights take {size / 2**30:.2f} GiB, and an ONNX file can't hold more than 2 GB. "
-            "Export the model in parts, or use to_saved_model."
+
+
+def _metadata(given: Mapping[str, str] | None, moved: list[str]) -> dict[str, str]:
+    ours = {"keras_rectifiers.version": options.version(), "keras.version": keras.version()}
+    ours |= {layer_map.CHANNELS_FIRST_KEY: json.dumps(moved)} if moved else {}
+    return ours | dict(given or {})
+
+
+def _require_pass(report: Report, path: StrPath, policy: Policy) -> Report:
+    report.path = os.fspath(path)
+    if report.passed:
+        return report
+    reasons = " ".join(report.failures)
+    if "input_signature" in reasons or "gives only NaN" in reasons or "dtype=" in reasons:
+        way_out = ""
+    elif policy.dtype == "int8" and report.output_errors:
+        way_out = (
+            ' That is with all but one layer in float32. Raise rtol, or leave out dtype="int8".'
         )
+    elif policy.is_explicit and policy.dtype != "int8":
+        way_out = " Raise rtol or atol, or leave both out."
+    elif policy.dtype == "float16":
+        way_out = ' The model needs more than float16 there: export with dtype="float32".'
+    elif report.format == "ONNX":
+        way_out = " Write that step with other keras.ops, or use to_saved_model."
+    else:
+        way_out = ""
+    raise ExportError(
+        f"The export failed its check, so {path} wasn't written. {reasons}{way_out}", report
+    )

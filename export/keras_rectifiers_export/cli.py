@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .errors import ExportError, UsageError, gist
-from .options import DEFAULT_OPSET, DTYPES, OPSETS, TARGETS
+from .options import CHECKED_DTYPES, DEFAULT_OPSET, DTYPES, OPSETS, TARGETS, version
 from .report import Report, printable
 
-_ONNX_ONLY = ("opset", "optimize_for", "dtype")
+_FREE = ("?", "-1", "any", "none")
+_ONNX_ONLY = ("opset", "optimize_for", "dtype", "channels_first", "metadata")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Export a Keras model and prove that the file computes the same.",
         epilog="Exit status: 0 verified, 1 export or parity failed, 2 wrong usage or bad file.",
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     export = commands.add_parser("export", help="write a checked ONNX file or SavedModel")
     verify = commands.add_parser("verify", help="check any ONNX file or SavedModel")
@@ -40,6 +42,20 @@ def _parser() -> argparse.ArgumentParser:
             metavar="MODULE",
             help="a module or .py file that defines custom layers; may be repeated",
         )
+        add(
+            "--input",
+            dest="inputs",
+            action="append",
+            default=[],
+            metavar="[NAME=]SIZES",
+            help="fix or free an input's sizes, as in image=1,224,224,3 or ids=?,?; may be repeated",
+        )
+        add(
+            "--channels-first",
+            nargs="*",
+            metavar="NAME",
+            help="the file has these inputs and outputs, or all images, with their channels first",
+        )
         add("--rtol", type=float, help="allowed error, as a share of each output's scale")
         add("--atol", type=float, help="allowed absolute error")
         add("--json", action="store_true", help="print the report as JSON")
@@ -49,6 +65,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--opset", type=int, help=f"{OPSETS[0]} to {OPSETS[-1]}; default: {DEFAULT_OPSET}")
     add("--optimize-for", choices=TARGETS, help="onnxruntime's CPU (default), or any runtime")
     add("--dtype", choices=DTYPES, help="default: float32, or float64 for a float64 model")
+    add("--metadata", action="append", metavar="KEY=VALUE", help="text to store; may be repeated")
+    verify.add_argument("--dtype", choices=CHECKED_DTYPES, help="default: the model's precision")
     return parser
 
 
@@ -76,14 +94,34 @@ def _run(args: argparse.Namespace) -> Report:
     options = {k: v for k, v in vars(args).items() if k in _ONNX_ONLY and v is not None}
     to_folder = getattr(args, "format", None) == "saved_model"
     if options and to_folder:
-        raise UsageError("--opset, --optimize-for and --dtype apply to ONNX only. Leave them out.")
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in options)
+        raise UsageError(f"A SavedModel takes none of {flags}, which apply to ONNX only.")
+    if "channels_first" in options:
+        options["channels_first"] = options["channels_first"] or True
+    if "metadata" in options:
+        if wrong := [entry for entry in args.metadata if "=" not in entry]:
+            raise UsageError(f"--metadata takes KEY=VALUE. Received: {wrong[0]!r}")
+        options["metadata"] = dict(entry.split("=", 1) for entry in args.metadata)
+    sizes = dict(map(_sizes, args.inputs))
 
-    from . import api, loading  # These take seconds, and read the environment set above.
+    # These take seconds, and read the environment set above.
+    from . import api
+    from .capture import load, signature
 
-    model = loading.load_model(args.model, args.imports)
+    model = load.load_model(args.model, args.imports)
+    if sizes:
+        options["input_signature"] = signature.resized(model, args.sample, sizes)
     export = api.to_saved_model if to_folder else api.to_onnx
     action = api.verify if args.command == "verify" else export
     return action(model, args.file, args.sample, rtol=args.rtol, atol=args.atol, **options)
+
+
+def _sizes(text: str) -> tuple[str, tuple[int | None, ...]]:
+    name, _, sizes = text.rpartition("=")
+    parts = [part.strip().lower() for part in sizes.split(",")]
+    if not all(part in _FREE or (part.isdecimal() and int(part)) for part in parts):
+        raise UsageError(f"--input takes sizes, or ? for any, as in ids=?,128. Received: {text!r}")
+    return name, tuple(None if part in _FREE else int(part) for part in parts)
 
 
 def _fail(error: Exception, as_json: bool) -> int:

@@ -8,9 +8,32 @@ from collections.abc import Callable, Iterator
 
 QUIET_SECONDS = 5.0
 
-# tf2onnx logs a traceback for each failure that we go on to report ourselves, and TensorFlow
-# warns of retracing because the check changes shapes on purpose.
-_LOG_LEVELS = {"tf2onnx": logging.CRITICAL, "tensorflow": logging.ERROR}
+_logging_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """tf2onnx and onnxruntime's quantizer log what we go on to report ourselves, or needn't.
+
+    Both also log to the root logger, which would give itself a handler for good.
+    """
+    logger, placeholder, thread = (
+        logging.getLogger("tf2onnx"),
+        logging.NullHandler(),
+        threading.get_ident(),
+    )
+
+    def is_not_ours(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    with _logging_lock, contextlib.ExitStack() as restore:
+        restore.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+        restore.callback(logging.root.removeHandler, placeholder)
+        logging.root.addHandler(placeholder)
+        restore.callback(logging.root.removeFilter, is_not_ours)
+        logging.root.addFilter(is_not_ours)
+        yield
 
 
 @contextlib.contextmanager
@@ -30,15 +53,15 @@ def stages(enabled: bool) -> Iterator[Callable[[str], None]]:
             show()
 
     timer = threading.Timer(QUIET_SECONDS, show)
+    thread, logger = threading.get_ident(), logging.getLogger("tensorflow")
+
+    def matters(record: logging.LogRecord) -> bool:
+        # TensorFlow warns of retracing because the check changes shapes on purpose.
+        return record.thread != thread or record.levelno >= logging.ERROR
+
     with contextlib.ExitStack() as restore:
-        for name, level in _LOG_LEVELS.items():
-            logger = logging.getLogger(name)
-            restore.callback(logger.setLevel, logger.level)
-            logger.setLevel(level)
-        # tf2onnx also logs to the root logger, which would give itself a handler for good.
-        placeholder = logging.NullHandler()
-        logging.root.addHandler(placeholder)
-        restore.callback(logging.root.removeHandler, placeholder)
+        logger.addFilter(matters)
+        restore.callback(logger.removeFilter, matters)
         restore.callback(timer.cancel)
         if enabled:
             timer.start()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from dataclasses import dataclass, field
 
 
@@ -18,6 +17,9 @@ class TensorInfo:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
         return f"{self.name} [{sizes}] {self.dtype}"
 
+    def channels_first(self) -> "TensorInfo":
+        return dataclasses.replace(self, shape=(self.shape[0], self.shape[-1], *self.shape[1:-1]))
+
 
 @dataclass
 class Report:
@@ -30,6 +32,8 @@ class Report:
     dtype: str | None = None
     opset: int | None = None
     cases: list[str] = field(default_factory=list)
+    sizes: dict[str, list[int]] = field(default_factory=dict)
+    layers_checked: int = 0
     max_abs_error: float = 0.0
     max_scaled_error: float = 0.0
     distance_from_original: float | None = None
@@ -37,6 +41,14 @@ class Report:
     failures: list[str] = field(default_factory=list)
     rewrites: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # The rest are for int8. The sizes are in bytes, and the times for one batch of the sample.
+    output_errors: dict[str, float] = field(default_factory=dict)
+    top1_agreement: dict[str, float] = field(default_factory=dict)
+    float32_layers: list[str] = field(default_factory=list)
+    size: int | None = None
+    float32_size: int | None = None
+    seconds: float | None = None
+    float32_seconds: float | None = None
 
     @property
     def passed(self) -> bool:
@@ -44,11 +56,8 @@ class Report:
 
     def to_json(self) -> str:
         """Every field and `passed`. JSON has no infinity, so an infinite error is null."""
-        fields = {"passed": self.passed} | dataclasses.asdict(self)
-        for key, value in fields.items():
-            if isinstance(value, float) and not math.isfinite(value):
-                fields[key] = None
-        return json.dumps(fields, indent=2)
+        text = json.dumps({"passed": self.passed} | dataclasses.asdict(self))
+        return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2)
 
     def __str__(self) -> str:
         verdict = "FAILED" if self.failures else "INCONCLUSIVE" if self.inconclusive else "Verified"
@@ -59,13 +68,35 @@ class Report:
             rows.append(("rewrote", ", ".join(f"{k} ×{n}" for k, n in self.rewrites.items())))
         if self.cases:
             rows.append(("checked", ", ".join(self.cases)))
+        if self.sizes:
+            tried = (f"{name}: {', '.join(map(str, n))}" for name, n in self.sizes.items())
+            rows.append(("sizes", "; ".join(tried)))
+        if self.layers_checked:
+            rows.append(("layers", f"{self.layers_checked} compared one by one"))
+        if self.cases and not self.output_errors:
             scaled = f"{self.max_scaled_error:.1e} of the output's scale"
             rows.append(("error", f"{self.max_abs_error:.1e} on ordinary inputs, {scaled}"))
+        rows += self._quantization_rows()
         rows += [("note", note) for note in self.notes]
         rows += [("failure", failure) for failure in self.failures]
         lines = [f"{verdict}: {self.path} ({', '.join(filter(None, details))})"]
         lines += [f"  {label:8} {text}" for label, text in rows]
         return "\n".join(map(printable, lines))
+
+    def _quantization_rows(self) -> list[tuple[str, str]]:
+        rows = []
+        for name, error in self.output_errors.items():
+            share = self.top1_agreement.get(name)
+            agreement = "" if share is None else f", top-1 agreement with Keras {share:.1%}"
+            rows.append(("error", f"{name}: {error:.3g} of its spread{agreement}"))
+        if self.float32_layers:
+            rows.append(("float32", ", ".join(self.float32_layers)))
+        if self.size and self.float32_size and self.seconds and self.float32_seconds:
+            sizes = (f"{n / 1e6:.3g} MB" for n in (self.size, self.float32_size))
+            times = (f"{1e3 * t:.3g} ms" for t in (self.seconds, self.float32_seconds))
+            rows.append(("size", "{}, against {} in float32".format(*sizes)))
+            rows.append(("speed", "{} a batch, against {} in float32".format(*times)))
+        return rows
 
 
 def printable(text: str) -> str:

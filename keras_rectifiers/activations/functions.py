@@ -92,8 +92,10 @@ def dsilu(x: Tensor) -> Tensor:
 @activation(widen=True)
 def eswish(x: Tensor, beta: float = 1.25) -> Tensor:
     """beta·x·s(x)."""
-    # TensorFlow's optimizer may multiply beta·x first, which must not overflow where s(x) is 0.
-    return ops.silu(ops.maximum(x, like(-1e3, x))) * like(check.finite("beta", beta), x)
+    beta = check.finite("beta", beta)
+    # The ReLU stops TensorFlow's optimizer from multiplying beta·x first, which can overflow.
+    y = x * ops.relu(ops.sigmoid(x) * like(abs(beta), x))
+    return y if beta >= 0 else -y
 
 
 @activation(widen=True)

@@ -2,17 +2,36 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
 
+from .identify import is_from_keras, name_of
+
+__all__ = ["children", "intercept", "is_from_keras", "is_plain_model", "name_of", "walk"]
+
 Layer = Any
 
+_intercepting = threading.RLock()
 
-def children(layer: Layer) -> list[Layer]:
-    """The layers that `layer` holds directly."""
-    held = layer.layers if isinstance(layer, keras.Model) else _layers_in(vars(layer))
+
+def is_plain_model(layer: Layer) -> bool:
+    """A functional or Sequential model that runs as Keras wrote it."""
+    is_graph = isinstance(layer, keras.Sequential | keras.Function)
+    return is_graph and type(layer).call.__module__.startswith("keras.")
+
+
+def children(layer: Layer, operations: bool = False) -> list[Layer]:
+    """The layers that `layer` holds directly, and if asked, a functional model's ops."""
+    held = list(layer.layers) if isinstance(layer, keras.Model) else []
+    if operations and isinstance(layer, keras.Function):
+        held = [*layer.operations, *held]
+    if not (isinstance(layer, keras.Model) and is_from_keras(layer)):
+        # A Sequential keeps a functional twin of itself.
+        own = {k: v for k, v in vars(layer).items() if k != "_functional"}
+        held += _layers_in(own)
     unique = {id(child): child for child in held if child is not layer}
     return [child for child in unique.values() if not isinstance(child, keras.layers.InputLayer)]
 
@@ -22,23 +41,25 @@ def _layers_in(value: object) -> Iterator[Layer]:
         yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _layers_in(item)
+            if not isinstance(item, str | int):  # A vocabulary can be long.
+                yield from _layers_in(item)
 
 
-def walk(model: Layer) -> dict[str, Layer]:
+def walk(model: Layer, operations: bool = False) -> dict[str, Layer]:
     """Every layer inside `model`, once, parents first, by a path such as "encoder/dense"."""
     found: dict[str, Layer] = {}
     seen = {id(model)}
 
     def visit(parent: Layer, prefix: str) -> None:
-        for layer in children(parent):
+        for layer in children(parent, operations):
             if id(layer) not in seen:
                 seen.add(id(layer))
                 path = prefix + layer.name
                 while path in found:  # Only a functional model demands unique names.
                     path += "'"
                 found[path] = layer
-                visit(layer, path + "/")
+                if isinstance(layer, keras.layers.Layer):
+                    visit(layer, path + "/")
 
     visit(model, "")
     return found
@@ -46,14 +67,33 @@ def walk(model: Layer) -> dict[str, Layer]:
 
 @contextlib.contextmanager
 def intercept(layers: Iterable[Layer], around: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, each layer runs `around(layer, call, *args, **kwargs)` for its `call`."""
-    with contextlib.ExitStack() as restore:
+    """Inside the block, each layer runs `around(layer, call, *args, **kwargs)` for its `call`.
+
+    Other threads run the layers as usual.
+    """
+    owner = threading.get_ident()
+
+    def route(layer: Layer, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != owner:
+            return call(*args, **kwargs)
+        return around(layer, call, *args, **kwargs)
+
+    with _intercepting, contextlib.ExitStack() as restore:
         for layer in layers:
-            attributes: dict[str, Any] = layer.__dict__
-            if "call" in attributes:
-                restore.callback(attributes.__setitem__, "call", attributes["call"])
-            else:
-                restore.callback(attributes.pop, "call")
-            wrapper = functools.partial(around, layer, layer.call)
-            attributes["call"] = functools.update_wrapper(wrapper, layer.call)
+            name = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
+            call = getattr(layer, name)
+            wrapper = functools.update_wrapper(functools.partial(route, layer, call), call)
+            restore.enter_context(replaced(vars(layer), name, wrapper))
+        yield
+
+
+@contextlib.contextmanager
+def replaced(container: Any, key: Any, value: Any) -> Iterator[None]:
+    """Inside the block, `container[key]` is `value`."""
+    with contextlib.ExitStack() as restore:
+        if isinstance(container, Mapping) and key not in container:
+            restore.callback(container.__delitem__, key)  # type: ignore[attr-defined]
+        else:
+            restore.callback(container.__setitem__, key, container[key])
+        container[key] = value
         yield

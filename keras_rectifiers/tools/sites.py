@@ -7,7 +7,7 @@ from typing import Any, Literal
 import keras
 
 from .identify import is_from_keras, name_of, names_in_code
-from .inspection import Layer, children
+from .inspection import Layer, children, is_plain_model
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,6 @@ class Site:
     role: Literal["layer", "argument", "code"]
     replaceable: bool
     recurrent: bool
-
-
-def is_plain_model(layer: Layer) -> bool:
-    """A functional or Sequential model that runs as Keras wrote it."""
-    is_graph = isinstance(layer, keras.Sequential | keras.Function)
-    return is_graph and type(layer).call.__module__.startswith("keras.")
 
 
 def find_sites(model: Layer) -> list[Site]:

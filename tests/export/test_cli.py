@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from keras_rectifiers_export.capture.load import load_model
 
 import keras_rectifiers as kr
 from backends import run_python
 from exporting import chain, mlp, normal, ops_in, run
 from keras_rectifiers_export import UsageError, to_onnx
-from keras_rectifiers_export.loading import load_model
 
 CUSTOM = """
 import keras
@@ -110,7 +110,7 @@ def test_a_name_cannot_steer_the_terminal(path):
 
 @pytest.mark.parametrize(
     ("stage", "banned"),
-    [("rewrite", {"keras", "tensorflow"}), ("check", {"tf2onnx", "onnxscript", "onnx_ir"})],
+    [("optimize", {"keras", "tensorflow"}), ("check", {"tf2onnx", "onnx_ir"})],
 )
 def test_the_stages_keep_apart(stage, banned):
     code = f"import sys, keras_rectifiers_export.{stage}; print(*sys.modules)"

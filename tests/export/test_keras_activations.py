@@ -89,12 +89,11 @@ SPELLINGS = [
     ("LeakyRelu", lambda x: ops.where(x >= 0, x, 0.2 * x)),
     ("LeakyRelu", lambda x: ops.maximum(x, 0.2 * x)),
     ("Relu", lambda x: ops.maximum(x, 0)),
-    ("Relu", lambda x: ops.where(x > 0, x, ops.zeros_like(x))),
-    ("ThresholdedRelu", lambda x: x * ops.cast(x > 1, "float32")),
+    ("Relu", lambda x: ops.where(x < 0, ops.zeros_like(x), x)),
+    ("ThresholdedRelu", lambda x: ops.where(x > 0, x, ops.zeros_like(x))),
     ("ThresholdedRelu", lambda x: ops.where(x >= 1, x, 0)),
-    ("Sigmoid", lambda x: x / (1 + ops.exp(-x))),
     ("Sigmoid", lambda x: 1.5 * x * ops.sigmoid(x)),
-    ("Sigmoid", lambda x: ops.where(x >= 0, x * ops.sigmoid(x) - 0.2, -0.2)),
+    ("Sigmoid", lambda x: ops.where(x < 0, -0.2, x * ops.sigmoid(x) - 0.2)),
 ]
 
 

@@ -117,7 +117,8 @@ def test_several_inputs_and_outputs(as_dict, path, tmp_path):
         else ["z", "keep", "level", "wide", "best"]
     )
     assert {shape[0] for _, shape in found} == {"batch"}
-    assert "another z_1" in to_onnx(model, path).cases
+    assert dict(found)["z"] == dict(found)["keep"] == dict(found)["wide"][:2]
+    assert {1, 301} < set(to_onnx(model, path).sizes[dict(found)["z"][1]])
     assert to_saved_model(model, tmp_path / "saved").passed
 
 

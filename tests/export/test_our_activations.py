@@ -29,7 +29,7 @@ GRAPHS = {
     "swish": ["Sigmoid Mul"],
     "squared_relu": ["Relu Mul"],
     "star_relu": ["Mul Relu Mul Add"],
-    "jump_relu": ["ThresholdedRelu"],
+    "jump_relu": ["LessOrEqual Where", "Relu HardSigmoid Mul"],
     "mish": ["Mish", "Exp Add Mul Div Add Div"],
     "hard_swish": ["HardSwish"],
 }
@@ -57,7 +57,7 @@ def test_softplus_keeps_its_relative_accuracy(target, path):
 def test_trec_with_its_threshold_jumps_at_the_same_number(threshold, path):
     at = np.float32(threshold)
     x = np.array([[np.nextafter(at, -1), at, np.nextafter(at, 1)]], "float32")
-    assert export(chain((3,), kr.TRec(threshold, True)), path, x) == {"ThresholdedRelu": 1}
+    assert ("Where" in export(chain((3,), kr.TRec(threshold, True)), path, x)) == (threshold < 0)
     np.testing.assert_array_equal(run(path, x), x * [0, 0, 1])
 
 

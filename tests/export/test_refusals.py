@@ -14,8 +14,7 @@ from keras import layers
 import keras_rectifiers as kr
 from backends import OLD_KERAS, run_python
 from exporting import chain, cnn, mlp, normal
-from keras_rectifiers_export import ExportError, UsageError, progress, to_onnx, to_saved_model
-from keras_rectifiers_export.check import Check
+from keras_rectifiers_export import ExportError, UsageError, api, progress, to_onnx, to_saved_model
 
 
 def always_training(layer):
@@ -68,22 +67,19 @@ def test_an_unsupported_op_names_its_layer(path):
         to_onnx(chain((3,), layers.Dense(3), inner, layers.Dense(2)), path)
 
 
-def test_a_lookup_table_goes_to_a_saved_model_only(path):
-    lookup = layers.StringLookup(vocabulary=["a", "b"], name="words")
-    model = chain((2,), lookup, layers.Embedding(3, 2), dtype="string")
-    sample = np.array([["a", "c"], ["b", "a"]])
-    with pytest.raises(ExportError, match=r"'words'.*to_saved_model"):
-        to_onnx(model, path, sample)
-    assert to_saved_model(model, path.parent / "saved", sample).passed
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"opset": 16}, "from 17 to 28"),
         ({"opset": 29}, "from 17 to 28"),
         ({"optimize_for": "gpu"}, "'cpu' or 'portable'"),
-        ({"dtype": "int8"}, "dtype='int8'"),
+        ({"dtype": "int4"}, "dtype='int4'"),
+        ({"dtype": "int8"}, "needs a sample"),
+        ({"dtype": "int8", "atol": 0.1}, "left out for int8"),
+        ({"metadata": {"labels": ["cat"]}}, "dict of strings"),
+        ({"metadata": {"keras.version": "2"}}, "without keys"),
+        ({"channels_first": True}, "'x' with 2 axes"),
+        ({"channels_first": ["nothing"]}, "names of inputs and outputs"),
         ({"rtol": float("nan")}, "rtol=nan"),
         ({"input_signature": "x"}, "keras.InputSpec"),
     ],
@@ -100,14 +96,6 @@ def test_things_that_are_not_built_models(path):
         to_onnx("model.keras", path)
 
 
-def test_weights_over_two_gigabytes_are_refused_before_any_work(path):
-    with keras.StatelessScope(initialize_variables=False):  # Shapes without the memory.
-        model = chain((2**15,), layers.Dense(2**14))
-    keras.backend.clear_session()
-    with pytest.raises(ExportError, match=r"2\.00 GiB.*to_saved_model"):
-        to_onnx(model, path)
-
-
 def files_under(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
@@ -121,7 +109,7 @@ def test_an_interrupted_export_leaves_the_old_one(export, path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Check, "run", interrupt)
+        patch.setattr(api, "check", interrupt)
         export(mlp(kr.ELU()), path)
     assert files_under(path.parent) == before and os.listdir(path.parent) == [path.name]
     export(mlp(kr.ELU()), path)
@@ -129,10 +117,11 @@ def test_an_interrupted_export_leaves_the_old_one(export, path, monkeypatch):
 
 
 def test_a_failed_check_leaves_the_old_file(path):
-    path.write_text("old")
+    to_onnx(mlp(kr.ReLU()), path)
+    old = path.read_bytes()
     with pytest.raises(ExportError, match="wasn't written") as caught:
         to_onnx(mlp(kr.Softplus()), path, rtol=0, atol=0)
-    assert path.read_text() == "old" and not caught.value.report.passed
+    assert path.read_bytes() == old and not caught.value.report.passed
 
 
 def test_a_private_file_stays_private(path):

@@ -5,10 +5,12 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 import pytest
+from keras_rectifiers_export.graph.builder import Builder, typed_value
+from keras_rectifiers_export.optimize import interface, optimize
+from keras_rectifiers_export.report import TensorInfo
 from onnx import TensorProto, helper, numpy_helper
 
 from exporting import normal, ops_in
-from keras_rectifiers_export.rewrite import rewrite
 
 
 class Graph:
@@ -38,7 +40,23 @@ def outputs_of(model, x):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"x": x})
 
 
-def rewritten(build, shape=(64, 4), target="portable"):
+def as_lowered(proto, shape):
+    """The same nodes in a graph of the kind that the optimizer is handed."""
+    graph = ir.Graph([typed_value("float32", shape)], [], nodes=[], opset_imports={"": 20})
+    graph.meta.update(opset=20, axes={})
+    op = Builder(graph)
+    values = {t.name: op.value(numpy_helper.to_array(t)) for t in proto.graph.initializer}
+    values["x"] = graph.inputs[0]
+    for node in proto.graph.node:
+        attributes = {a.name: ir.from_proto(a) for a in node.attribute}
+        (values[node.output[0]],) = op.node(
+            node.op_type, [values[n] for n in node.input], attributes
+        )
+    graph.outputs.extend(op.Identity(values[y.name]) for y in proto.graph.output)
+    return ir.Model(graph, ir_version=9)
+
+
+def rewritten(build, shape=(64, 4), target="portable", x=None):
     """Rewrite the graph, require the same outputs as before, and return the report and the ops."""
     graph = Graph()
     outputs = build(graph, "x")
@@ -57,11 +75,16 @@ def rewritten(build, shape=(64, 4), target="portable"):
         opset_imports=[helper.make_opsetid("", 20)],
         ir_version=9,
     )
-    model = ir.from_proto(onnx.load_from_string(before.SerializeToString()))
-    done = rewrite(model, target)
-    after, x = ir.to_proto(model), 3 * normal(*shape)
+    model = as_lowered(before, shape)
+    done = optimize(model, target)
+    names = [f"y{index}" for index in range(len(outputs))]
+    results = interface.describe_outputs(model, names)
+    interface.finish(model, [TensorInfo("x", shape, "float32")], results, "", [])
+    after, x = ir.to_proto(model), 3 * normal(*shape) if x is None else np.float32(x)
     for old, new in zip(outputs_of(before, x), outputs_of(after, x), strict=True):
-        np.testing.assert_allclose(new, old, atol=2e-5 * max(np.abs(old).max(), 1), strict=True)
+        np.testing.assert_allclose(
+            new, old, atol=2e-5 * np.abs(old[np.isfinite(old)]).max(initial=1), strict=True
+        )
     return done, ops_in(after)
 
 
@@ -73,12 +96,12 @@ def silu(g, x):
 SPELLINGS = {
     "relu": lambda g, x, k: g.Max(g.Mul(x, 1.0), k - 1),
     "leaky_relu": lambda g, x, k: g.Where(g.Greater(x, k - 1), x, g.Mul(x, 0.25)),
-    "thresholded_relu": lambda g, x, k: g.Where(g.Greater(x, 1.0), x, g.Mul(g.Sign(x), k - 1)),
+    "thresholded_relu": lambda g, x, k: g.Where(g.Greater(x, 1.0), g.Abs(x), k - 1),
     "elu": lambda g, x, k: g.Where(g.Greater(x, 0.0), x, g.Sub(g.Exp(x), k)),
     "celu": lambda g, x, k: g.Max(x, g.Mul(g.Sub(g.Exp(g.Min(g.Mul(x, k / 2), 0.0)), 1.0), 2.0)),
     "softplus": lambda g, x, k: g.Log(g.Add(g.Exp(x), k)),
-    "silu": lambda g, x, k: g.Div(x, g.Add(g.Exp(g.Neg(x)), k)),
-    "swish": lambda g, x, k: g.Div(x, g.Add(g.Exp(g.Mul(x, -1.702)), k)),
+    "silu": lambda g, x, k: g.Mul(g.Add(x, k - 1), g.Sigmoid(x)),
+    "swish": lambda g, x, k: g.Mul(g.Add(x, k - 1), g.Sigmoid(g.Mul(x, 1.702))),
     "flatten_t_swish": lambda g, x, k: g.Where(g.Less(x, 0.0), -0.2 * k, g.Sub(silu(g, x), 0.2)),
     "dsilu": lambda g, x, k: g.Div(
         g.Add(g.Mul(x, g.Sigmoid(g.Neg(x))), k), g.Add(g.Exp(g.Neg(x)), 1.0)
@@ -151,14 +174,21 @@ def test_the_rules_per_channel():
     assert not rewritten(lambda g, x: prelu(g, x, zero=1e-9))[0]
     assert not rewritten(lambda g, x: prelu(g, x, np.stack([SLOPES] * 3)[:, None]))[0]
     assert not rewritten(lambda g, x: [prelu(g, x), g.Softmax(g.nodes[1].output[0])])[0]
-    assert rewritten(lambda g, x: g.Where(g.Greater(x, SLOPES), x, 0.0))[0] == {"jump_relu": 1}
-    assert not rewritten(lambda g, x: g.Where(g.Greater(x, SLOPES - 0.25), x, 0.0))[0]
-    assert not rewritten(lambda g, x: g.Where(g.Greater(x, SLOPES), x, 1.0))[0]
+    assert rewritten(lambda g, x: g.Where(g.LessOrEqual(x, SLOPES), 0.0, x))[0] == {"jump_relu": 1}
+    assert not rewritten(lambda g, x: g.Where(g.LessOrEqual(x, SLOPES - 0.25), 0.0, x))[0]
+    assert not rewritten(lambda g, x: g.Where(g.LessOrEqual(x, SLOPES), 1.0, x))[0]
 
 
 IMAGE = (2, 4, 6, 6)
 KERNEL, MATRIX = normal(4, 4, 3, 3), normal(4, 4)
 CHANNELS = normal(4, 1, 1)
+
+
+AROUND = np.int64([0, 0, 1, 1] * 2)
+
+
+def hidden(g, x):
+    return g.Tanh(g.Conv(x, KERNEL / 6, pads=[1] * 4))
 
 
 def affine(g, x, scale=1.5, shift=-0.25):
@@ -169,22 +199,27 @@ def affine(g, x, scale=1.5, shift=-0.25):
     ("build", "left"),
     [
         (lambda g, x: affine(g, g.Conv(x, KERNEL), CHANNELS, CHANNELS), 0),
-        (lambda g, x: g.Conv(affine(g, x), KERNEL), 0),
-        (lambda g, x: g.Conv(affine(g, x, CHANNELS), KERNEL[:, :2].copy(), group=2), 0),
+        (lambda g, x: g.Conv(affine(g, hidden(g, x)), KERNEL), 0),
+        (lambda g, x: g.Conv(affine(g, hidden(g, x), CHANNELS), KERNEL[:, :2].copy(), group=2), 0),
         (lambda g, x: g.Conv(g.Mul(x, 1.5), KERNEL, pads=[1] * 4), 0),
-        (lambda g, x: g.Conv(g.MaxPool(affine(g, x), kernel_shape=[2, 2]), KERNEL), 0),
+        (lambda g, x: g.Conv(g.MaxPool(affine(g, hidden(g, x)), kernel_shape=[2, 2]), KERNEL), 0),
         (
-            lambda g, x: g.Add(g.MatMul(g.Flatten(g.GlobalAveragePool(affine(g, x))), MATRIX), 1.0),
+            lambda g, x: g.Add(
+                g.MatMul(g.Flatten(g.GlobalAveragePool(affine(g, hidden(g, x)))), MATRIX), 1.0
+            ),
             1,
         ),
-        # Zero padding, shared weights, a second reader, a constant along the width, a large mean.
-        (lambda g, x: g.Conv(affine(g, x), KERNEL, pads=[1] * 4), 2),
-        (lambda g, x: g.Conv(affine(g, x), KERNEL, auto_pad="SAME_UPPER"), 2),
+        # Only the scale folds: zero padding, a shift of exact inputs, a large mean.
+        (lambda g, x: g.Conv(affine(g, hidden(g, x)), KERNEL, pads=[1] * 4), 1),
+        (lambda g, x: g.Conv(affine(g, hidden(g, x)), KERNEL, auto_pad="SAME_UPPER"), 1),
+        (lambda g, x: g.Conv(g.Pad(affine(g, hidden(g, x), CHANNELS), AROUND), KERNEL), 1),
+        (lambda g, x: g.Conv(affine(g, x), KERNEL), 1),
+        (lambda g, x: g.Conv(affine(g, hidden(g, x), shift=-1e3), KERNEL), 1),
+        # Nothing folds: shared weights, a second reader, a constant along the width, a minimum.
         (lambda g, x: g.Conv(affine(g, g.Conv(x, KERNEL)), KERNEL), 2),
         (lambda g, x: [y := g.Conv(x, KERNEL), affine(g, y)], 2),
         (lambda g, x: [y := affine(g, x), g.Conv(y, KERNEL)], 2),
         (lambda g, x: affine(g, g.Conv(x, KERNEL), SLOPES), 2),
-        (lambda g, x: g.Conv(affine(g, x, shift=-1e3), KERNEL), 2),
         (lambda g, x: g.Conv(g.MaxPool(affine(g, x, -1.5), kernel_shape=[2, 2]), KERNEL), 2),
     ],
 )
@@ -201,7 +236,7 @@ def test_what_cannot_fold_stays_in_the_blocked_layout_on_the_cpu():
 
 
 def conv(g, x, kernel, **attributes):
-    """A convolution as tf2onnx writes it."""
+    """A convolution as it is lowered."""
     y = g.Conv(g.Transpose(x, perm=[0, 3, 1, 2]), kernel, **attributes)
     return g.Transpose(y, perm=[0, 2, 3, 1])
 

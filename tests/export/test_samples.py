@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from keras_rectifiers_export.capture.signature import resolve
 
 from exporting import chain
 from keras_rectifiers_export import UsageError
-from keras_rectifiers_export.signature import resolve
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (4, 4, 4, 1)).astype("float32")
 LABELS = np.arange(4)
@@ -21,7 +21,7 @@ def saved(tmp_path, *arrays, **named):
 
 
 def assert_reads_as(model, sample, *clean):
-    _, arrays = resolve(model, sample, None)
+    _, (arrays,) = resolve(model, sample, None)
     for array, expected in zip(arrays, clean, strict=True):
         np.testing.assert_array_equal(array, expected, strict=True)
 
@@ -38,7 +38,7 @@ def two_input_model(as_dict=False):
 @pytest.mark.parametrize("dtype", ["float64", "int64", "uint8", ">f4", "float16"])
 def test_any_dtype_that_holds_the_values(dtype, tmp_path):
     np.save(tmp_path / "x.npy", np.asfortranarray(IMAGES.astype(dtype)))
-    _, (array,) = resolve(image_model(), tmp_path / "x.npy", None)
+    _, ((array,),) = resolve(image_model(), tmp_path / "x.npy", None)
     np.testing.assert_array_equal(np.asarray(array), IMAGES, strict=True)
 
 

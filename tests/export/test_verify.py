@@ -124,7 +124,7 @@ def test_the_culprit_is_found_past_merged_layers_and_other_layouts(path):
         y = layers.BatchNormalization()(layers.Conv2D(3, 3, padding="same")(x))
         x = x + kr.LeakyReLU(0.2, name=f"act{block}")(y)
     model = trained(keras.Model(inputs, layers.Dense(2)(layers.Flatten()(x))))
-    to_onnx(model, path)
+    to_onnx(model, path, optimize_for="portable")
     plant(path, lambda graph: setattr(node(graph, "LeakyRelu", "act1").attribute[0], "f", 0.3))
     assert "diverges is 'act1'" in str(verify(model, path))
 
@@ -200,7 +200,7 @@ def test_no_alarm_within_rounding_of_a_jump(path):
     x = x[np.abs(x).max(axis=1) < 10]
     assert to_onnx(model, path, x).passed
     assert (np.abs(run(path, x) - model(x)) > 0.9).any()  # The two sides did disagree.
-    plant(path, lambda graph: setattr(node(graph, "ThresholdedRelu").attribute[0], "f", 0.9))
+    plant(path, lambda graph: setattr(node(graph, "HardSigmoid").attribute[0], "f", 2**23 / 0.9))
     assert not verify(model, path, x).passed
 
 

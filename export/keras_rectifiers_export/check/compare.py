@@ -1,55 +1,19 @@
-"""Deciding whether a file's outputs for one batch are Keras's."""
+"""Deciding whether a file's tensors for one batch are Keras's."""
 
-from dataclasses import dataclass
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from ..source import Source
+from ..capture.record import Tensor
+from ..capture.replay import Rejected, replay
 from . import rounding
-from .cases import Case
+from .policy import LIMITS, Policy, is_float
+from .reference import Case
 
-# onnxruntime's Sigmoid is accurate to a rounding of 1, not of its result.
-_SIGMOID_ERROR = 2.5e-7
-
-
-@dataclass
-class Tolerance:
-    """|error| may be atol + rtol·scale, where the scale is an output's largest magnitude."""
-
-    dtype: str
-    rtol: float
-    atol: float
-    allow_for_rounding: bool
-    ordinary_scales: list[float]
-    sigmoid_outputs: list[bool]
-
-    def scale(self, index: int, expected: np.ndarray) -> float:
-        # An output that saturates towards 0 on extreme inputs keeps its ordinary scale.
-        return max(magnitude(expected), self.ordinary_scales[index])
-
-    def allowed(self, index: int, expected: np.ndarray) -> float:
-        if not is_float(expected):
-            return 0.0
-        floor = _SIGMOID_ERROR if self.sigmoid_outputs[index] and self.allow_for_rounding else 0.0
-        return self.atol + self.rtol * self.scale(index, expected) + floor
-
-
-@dataclass
-class Difference:
-    """One output's errors on one batch, and how much each may be."""
-
-    expected: np.ndarray
-    actual: np.ndarray
-    error: np.ndarray
-    allowed: np.ndarray
-
-    @property
-    def wrong(self) -> np.ndarray:
-        return self.error > self.allowed
-
-
-def is_float(array: np.ndarray) -> bool:
-    return "float" in array.dtype.name
+_NOISE_MARGIN = 2.0  # A file may be off by this many times what the noise moves a value.
 
 
 def magnitude(array: np.ndarray) -> float:
@@ -61,48 +25,142 @@ def magnitude(array: np.ndarray) -> float:
 def distance(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """|difference|: 0 for the same NaN or infinity on both sides, infinite for one side only."""
     if expected.dtype.kind in "OSU":
-        return np.where(expected == actual, 0.0, np.inf)
-    a, b = expected.astype(float), actual.astype(float)
-    with np.errstate(invalid="ignore"):
-        error = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
-    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, error)
+        return np.where(_text(expected) == _text(actual), 0.0, np.inf)
+    if not is_float(expected):
+        with np.errstate(invalid="ignore"):
+            gap = np.abs(expected.astype(float) - actual.astype(float))
+        return np.where(expected == actual, 0.0, np.fmax(gap, 1))
+    dtype = np.float64 if 8 in (expected.itemsize, actual.itemsize) else np.float32
+    a, b = expected.astype(dtype, copy=False), actual.astype(dtype, copy=False)
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = np.asarray(np.abs(a - b))
+    if np.isnan(error.max(initial=0)):
+        same = (a == b) | (np.isnan(a) & np.isnan(b))
+        error = np.where(same, 0, np.where(np.isnan(error), np.inf, error))
+    return error
 
 
-def compare(
-    source: Source, case: Case, actual: list[np.ndarray], tolerance: Tolerance
+def _text(array: np.ndarray) -> np.ndarray:
+    decode = np.vectorize(
+        lambda x: x.decode(errors="replace") if isinstance(x, bytes) else x, [object]
+    )
+    return decode(array)
+
+
+def scales(expected: np.ndarray) -> np.ndarray:
+    """Each element's scale: the least, over the axes, of the largest magnitude in its slice.
+
+    So a large column, row or channel sets no scale for a small one.
+    """
+    sizes = np.abs(expected).astype(np.promote_types(expected.dtype, "float32"), copy=False)
+    if not np.isfinite(sizes.max(initial=0)):
+        sizes = np.where(np.isfinite(sizes), sizes, 0)
+    others = [tuple(a for a in range(sizes.ndim) if a != axis) for axis in range(sizes.ndim)]
+    profiles = (sizes.max(axis=axes, keepdims=True, initial=0) for axes in others)
+    return functools.reduce(np.minimum, profiles) if sizes.ndim else np.asarray(sizes)
+
+
+class Difference:
+    """The elements of one tensor that differ by more than is allowed so far.
+
+    `pick` takes the part of Keras's tensor that the file holds.
+    """
+
+    def __init__(
+        self,
+        tensor: Tensor,
+        expected: np.ndarray,
+        actual: np.ndarray,
+        allowed: Any,
+        pick: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    ) -> None:
+        self.tensor, self.pick, self.shape = tensor, pick, expected.shape
+        self.other_shape = actual if actual.shape != expected.shape else None
+        actual = expected if self.other_shape is not None else actual
+        error = distance(expected, actual)
+        self.largest = float(
+            error[np.isfinite(expected)].max(initial=0)
+            if _has_gaps(expected)
+            else error.max(initial=0)
+        )
+        allowed = np.broadcast_to(allowed, error.shape)
+        self.places = np.flatnonzero(error > allowed)
+        self.expected, self.actual, self.error, self.least = (
+            array.flat[self.places] for array in (expected, actual, error, allowed)
+        )
+        self.allowed = self.least
+
+    def __bool__(self) -> bool:
+        return self.other_shape is not None or bool(self.places.size)
+
+    def keep(self, chosen: np.ndarray) -> None:
+        for name in ("places", "expected", "actual", "error", "least", "allowed"):
+            setattr(self, name, getattr(self, name)[chosen])
+
+    def allow_for(self, noisy: np.ndarray) -> None:
+        """Widen each element's allowance by what the noise did to that very element."""
+        noisy = self.pick(noisy)
+        if (other := self.other_shape) is not None:  # A tie decided how many there are.
+            if (
+                noisy.shape == other.shape
+                and (distance(noisy, other) <= 1e-3 * magnitude(noisy)).all()
+            ):
+                self.other_shape = None
+        elif noisy.shape == self.shape:
+            moved = distance(self.expected, noisy.flat[self.places])
+            moved = _NOISE_MARGIN * moved if is_float(self.expected) else np.where(moved, np.inf, 0)
+            self.allowed = np.maximum(self.allowed, self.least + moved)
+            self.keep(self.error > self.allowed)
+
+    def __str__(self) -> str:
+        if self.other_shape is not None:
+            return f"its shape is {list(self.other_shape.shape)} in the file and {list(self.shape)} in Keras"
+        worst = np.argmax(self.error)
+        at = list(map(int, np.unravel_index(self.places[worst], self.shape)))
+        limit = f", where {self.allowed[worst]:.1e} is allowed" if is_float(self.expected) else ""
+        return f"at {at} Keras gives {self.expected[worst]!s} and the file {self.actual[worst]!s}{limit}"
+
+
+def _has_gaps(array: np.ndarray) -> bool:
+    return is_float(array) and not np.isfinite(array).all()
+
+
+def allowance(expected: np.ndarray, policy: Policy) -> Any:
+    """What passes without asking whether rounding explains it."""
+    if not is_float(expected):
+        return 0.0
+    own = expected.dtype.name
+    return LIMITS[policy.precision(own)].rtol * scales(expected) + policy.smallest(own)
+
+
+def unexplained(
+    case: Case, differences: Sequence[Difference], policy: Policy, by_rounding: bool = True
 ) -> list[Difference]:
-    """The differences. The costly excuses for them are looked into only if some are too large."""
-    differences = []
-    for index, (ours, theirs) in enumerate(zip(case.expected, actual, strict=True)):
-        error = distance(ours, theirs)
-        if case.generated and is_float(ours):  # Nobody asked for this input, and Keras can't do it.
-            error = np.where(np.isfinite(ours), error, 0.0)
-        allowed = np.full(error.shape, tolerance.allowed(index, ours))
-        differences.append(Difference(ours, theirs, error, allowed))
+    """The differences for which there is no excuse. Each excuse is only looked into if needed."""
+    left = [difference for difference in differences if difference]
+    if case.generated and left:  # Nobody asked for these inputs, and Keras can't do them all.
+        rows, _ = rounding.undefined_rows(case, policy)
+        for difference in left:
+            places, size = difference.places, int(np.prod(difference.shape))
+            if difference.shape[:1] == rows.shape and size:
+                difference.keep(~rows[places // (size // len(rows))])
+            elif rows.any():
+                difference.keep(np.zeros(places.shape, bool))
+                difference.other_shape = None
+            if is_float(difference.expected):
+                difference.keep(np.isfinite(difference.expected))
+        left = list(filter(None, left))
+    for step, inputs in rounding.noisy_steps(case, policy) if left and by_rounding else ():
+        waiting: dict[Tensor, list[Difference]] = {}
+        for difference in left:
+            waiting.setdefault(difference.tensor, []).append(difference)
 
-    if case.generated and _any_wrong(differences):
-        rows = rounding.overflowing_rows(source, case, tolerance.dtype)
-        for difference in differences:
-            if difference.error.shape[:1] == rows.shape:
-                difference.error[rows] = 0
+        def watch(tensor: Tensor, value: Any, waiting: Any = waiting) -> None:
+            for difference in waiting.get(tensor, ()):
+                difference.allow_for(np.asarray(value))
 
-    if tolerance.allow_for_rounding and _any_wrong(differences):
-        base = [difference.allowed for difference in differences]
-        for outputs in rounding.nudged_runs(source, case, tolerance.dtype):
-            for difference, output, least in zip(differences, outputs, base, strict=True):
-                if output.shape == difference.expected.shape:
-                    moved = _largest_per_row(distance(difference.expected, output), case.rows)
-                    difference.allowed = np.maximum(difference.allowed, least + 2 * moved)
-            if not _any_wrong(differences):
-                break
-    return differences
-
-
-def _any_wrong(differences: list[Difference]) -> bool:
-    return any(difference.wrong.any() for difference in differences)
-
-
-def _largest_per_row(moved: np.ndarray, rows: int) -> np.ndarray:
-    first = int(moved.shape[:1] == (rows,))
-    finite = np.where(np.isfinite(moved), moved, 0.0)
-    return finite.max(axis=tuple(range(first, moved.ndim)), keepdims=True, initial=0)
+        with contextlib.suppress(Rejected):  # The noise may push an index out of its table.
+            replay(case.trace.graph, inputs, step, watch)
+        if not (left := list(filter(None, left))):
+            break
+    return left

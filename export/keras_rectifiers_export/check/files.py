@@ -1,7 +1,8 @@
 """Opening an exported file and running it, as a server would."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from google.protobuf.message import DecodeError
 from ..errors import UsageError, gist
 from ..report import TensorInfo
 
-_COARSEST_FIRST = ("bfloat16", "float16", "float32", "float64")
+_WEIGHT_TYPES = ("bfloat16", "float16", "float32", "float64", "int8", "uint8")
 
 
 class Unloadable(Exception):
@@ -29,40 +30,103 @@ class OnnxFile:
         self._inspect()
         try:
             onnx.checker.check_model(path)
-            self._session = session_for(str(path))
+            self._session = self.session_for(None)
         except Exception as error:
             raise Unloadable(self._explain(error)) from error
         self.inputs = [_onnx_tensor(x) for x in self._session.get_inputs()]
         self.outputs = [_onnx_tensor(y) for y in self._session.get_outputs()]
 
-    def _inspect(self) -> None:
+    def read(self) -> onnx.ModelProto:
         try:
             model = onnx.load(self.path, format="protobuf", load_external_data=False)
         except (OSError, DecodeError) as error:
             raise _not_an_export(self.path, gist(error)) from error
         if not model.HasField("graph"):
             raise _not_an_export(self.path, "it holds no graph")
-        self.opset: int | None = max(
-            (x.version for x in model.opset_import if not x.domain), default=0
-        )
-        types = {
-            onnx.helper.tensor_dtype_to_np_dtype(t).name for t in _onnx_types(model.graph) if t
+        return model
+
+    def _inspect(self) -> None:
+        model = self.read()
+        versions = (x.version for x in model.opset_import if not x.domain)
+        self.opset: int | None = max(versions, default=0)
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        sizes: Counter[str] = Counter()
+        for tensor in model.graph.initializer:
+            sizes[_type_name(tensor.data_type)] += math.prod(tensor.dims)
+        self._is_large = any(tensor.external_data for tensor in model.graph.initializer)
+        casts = (a.i for node in model.graph.node for a in node.attribute if a.name == "to")
+        self.has_float16 = bool(sizes["float16"]) or onnx.TensorProto.FLOAT16 in casts
+        sizes.update(_type_name(x.type.tensor_type.elem_type) for x in model.graph.output)
+        self.dtype = _main_type(sizes)
+
+    def session_for(self, model: onnx.ModelProto | None) -> Any:
+        """A session for the file, or for a copy of its graph, in which float16 really is that."""
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # Its errors reach us as exceptions.
+        options.enable_cpu_mem_arena = False  # Or it keeps the memory of its largest run.
+        if model is not None and self.has_float16:
+            _round_every_float16(model)
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        entries = {
+            # Idle threads would spin, and take the processor from Keras's half of the check.
+            "intra_op.allow_spinning": "0",
+            # External weights are mapped into memory, and packing them would make a second copy.
+            "disable_prepacking": str(int(self._is_large)),
         }
-        self.dtype = _coarsest(types)
-        makers = {name: node for node in model.graph.node for name in node.output}
-        self.sigmoid_outputs = {y.name for y in model.graph.output if _is_sigmoid(y.name, makers)}
+        if model is not None:
+            entries["model_external_initializers_file_folder_path"] = str(self.path.parent)
+        for key, value in entries.items():
+            options.add_session_config_entry(f"session.{key}", value)
+        source = str(self.path) if model is None else model.SerializeToString()
+        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
     def _explain(self, error: Exception) -> str:
         missing = re.search(r"implementation for (\w+)\(\d+\) node with name '(.*)'", str(error))
         if missing is None:
-            return f"The file doesn't load in onnxruntime: {gist(error)}"
+            return f"The file doesn't load in onnxruntime{blamed_layer(error)}: {gist(error)}"
         layer = missing[2].rpartition("/")[0]
         place = f" (in the layer {layer!r})" if layer else ""
         way_out = ' Export with dtype="float32".' if self.dtype != "float32" else ""
         return f"onnxruntime can't run {missing[1]} on this type of tensor{place}.{way_out}"
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        self._session = self._session or self.session_for(None)
         return self._session.run(None, inputs)
+
+    def run_in_true_float16(self) -> None:
+        self._session = self.session_for(self.read())
+
+    def release(self) -> None:
+        """Free the weights' memory until the next run."""
+        self._session = None
+
+
+def _round_every_float16(model: onnx.ModelProto) -> None:
+    """onnxruntime's CPU provider keeps float32 between float16 ops, and other hardware doesn't.
+
+    It can't see through two Reshapes in a row, so each result is really stored in float16.
+    """
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    values = (*inferred.value_info, *inferred.output)
+    half = {v.name for v in values if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
+    nodes, make = [], onnx.helper.make_node
+    for node in model.graph.node:
+        nodes.append(node)
+        for index, name in enumerate(node.output):
+            if name in half:
+                raw, shape, once = (f"{name}/{part}" for part in ("unrounded", "shape", "rounded"))
+                node.output[index] = raw
+                nodes += [make("Shape", [raw], [shape]), make("Reshape", [raw, shape], [once])]
+                nodes.append(make("Reshape", [once, shape], [name]))
+    copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
+    model.graph.ClearField("node")
+    model.graph.node.extend(copies)
+
+
+def blamed_layer(error: Exception) -> str:
+    """The layer of the node that one of onnxruntime's errors names, as a phrase."""
+    found = re.findall(r"(?:Name:\s?'?|[Nn]ode \(|name ')([^'()]+)/[A-Z]\w*_\d+", str(error))
+    return f" in the layer {found[-1]!r}" if found else ""
 
 
 class SavedModel:
@@ -71,7 +135,7 @@ class SavedModel:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.sigmoid_outputs: set[str] = set()
+        self.metadata: dict[str, str] = {}
         try:
             self._loaded = tf.saved_model.load(str(path))  # It owns the signature's variables.
         except Exception as error:
@@ -88,8 +152,13 @@ class SavedModel:
         self.outputs = [_tf_tensor(name, results[name]) for name in sorted(results, key=_natural)]
         graph = self._function.graph.as_graph_def()
         nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
-        types = {a.type for node in nodes for a in node.attr.values() if a.type}
-        self.dtype = _coarsest({tf.as_dtype(number).name for number in types})
+        if any("PyFunc" in node.op for node in nodes):
+            raise Unloadable(
+                "The SavedModel calls back into Python, so no other process can run it."
+            )
+        self.dtype = _main_type(
+            Counter(spec.dtype for spec in self.outputs if "float" in spec.dtype)
+        )
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         results = self._function(**{name: tf.constant(x) for name, x in inputs.items()})
@@ -103,14 +172,6 @@ def open_file(path: Path) -> File:
     return SavedModel(path) if path.is_dir() else OnnxFile(path)
 
 
-def session_for(model: str | bytes) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # Its errors reach us as exceptions.
-    # Idle threads would spin, and take the processor from Keras's half of the check.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
 def _not_an_export(path: Path, why: str) -> UsageError:
     return UsageError(
         f"Can't read {path} as an ONNX file or a SavedModel folder: {why}. "
@@ -118,27 +179,14 @@ def _not_an_export(path: Path, why: str) -> UsageError:
     )
 
 
-def _coarsest(dtypes: set[str]) -> str:
-    return next((dtype for dtype in _COARSEST_FIRST if dtype in dtypes), "float32")
+def _type_name(number: int) -> str:
+    return onnx.helper.tensor_dtype_to_np_dtype(number).name if number else ""
 
 
-def _onnx_types(graph: onnx.GraphProto) -> Iterator[int]:
-    yield from (tensor.data_type for tensor in graph.initializer)
-    yield from (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
-    for node in graph.node:
-        for attribute in node.attribute:
-            yield attribute.i if attribute.name == "to" else attribute.t.data_type
-            yield from _onnx_types(attribute.g) if attribute.HasField("g") else ()
-
-
-def _is_sigmoid(name: str, makers: dict[str, onnx.NodeProto]) -> bool:
-    moves = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-    for _ in makers:
-        node = makers.get(name)
-        if node is None or node.op_type not in moves:
-            return node is not None and node.op_type == "Sigmoid"
-        name = node.input[0]
-    return False
+def _main_type(sizes: Counter[str]) -> str:
+    """The type of most of the weights. It describes the file, and sets no tolerance."""
+    found = max(_WEIGHT_TYPES, key=lambda name: (sizes[name], name == "float32"))
+    return found.replace("uint8", "int8")
 
 
 def _onnx_tensor(value: Any) -> TensorInfo:

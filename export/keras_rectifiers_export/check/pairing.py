@@ -1,46 +1,69 @@
 """Which of a file's inputs and outputs stand for which of the model's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
+from ..capture.signature import identifiers
 from ..errors import gist
 from ..report import TensorInfo
-from ..source import Source
-from .files import File
+from .files import File, blamed_layer
+from .reference import Reference
+
+Result = TypeVar("Result")
 
 
 class Mismatch(Exception):
-    """The file can't be fed, or read, as the model is."""
+    """The file doesn't do what the model does."""
 
 
 class Pairing:
     """Runs a file with the model's order of inputs and outputs: by name, else by position."""
 
-    def __init__(self, source: Source, file: File) -> None:
-        self.file = file
+    def __init__(self, reference: Reference, file: File, channels_first: Collection[str]) -> None:
+        self.file, signature = file, reference.capture.signature
         # A file may keep a batch size that the model itself declares.
-        batch = source.signature.declared_batch
-        self._fixed_batch = batch if file.inputs and file.inputs[0].shape[:1] == (batch,) else None
-        self._inputs = _match("inputs", [x.name for x in source.signature.inputs], file.inputs)
-        self.outputs = _match("outputs", source.output_names, file.outputs)
-        listed = not isinstance(source.output_structure, Mapping)
-        if listed and file.format == "ONNX" and self.outputs != file.outputs:
+        batch = signature.declared_batch
+        self.fixed_batch = batch if file.inputs and file.inputs[0].shape[:1] == (batch,) else None
+        names = [x.name for x in signature.inputs]
+        self._inputs = _match("inputs", names, file.inputs)
+        self._outputs = _match("outputs", reference.output_names, file.outputs)
+        self.renamed = {a: b.name for a, b in zip(names, self._inputs, strict=True) if a != b.name}
+        self._moved_in = [name in channels_first for name in names]
+        self._moved_out = [name in channels_first for name in reference.output_names]
+        listed = not isinstance(reference.cases[0].trace.structure, Mapping)
+        if listed and file.format == "ONNX" and self._outputs != file.outputs:
             raise Mismatch(
-                f"The outputs are in another order: the model returns {source.output_names}, "
+                f"The outputs are in another order: the model returns {reference.output_names}, "
                 f"and the file {[y.name for y in file.outputs]}."
             )
-        for ours, theirs in zip(source.signature.inputs, self._inputs, strict=True):
-            if ("float" in ours.dtype) != ("float" in theirs.dtype):
+        for ours, theirs in zip(signature.inputs, self._inputs, strict=True):
+            if any((kind in ours.dtype) != (kind in theirs.dtype) for kind in ("float", "string")):
                 raise Mismatch(f"The model takes {ours}, and the file takes {theirs}.")
 
     def feed(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        pairs = zip(self._inputs, inputs, strict=True)
-        with np.errstate(over="ignore"):
-            return {s.name: x if s.dtype == "string" else np.asarray(x, s.dtype) for s, x in pairs}
+        feed = {}
+        for spec, x, moved in zip(self._inputs, inputs, self._moved_in, strict=True):
+            with np.errstate(over="ignore"):
+                x = np.asarray(x, object if spec.dtype == "string" else spec.dtype)
+            feed[spec.name] = np.ascontiguousarray(np.moveaxis(x, -1, 1) if moved else x)
+        return feed
+
+    def guarded(
+        self, run: Callable[[dict[str, np.ndarray]], Result], inputs: Sequence[np.ndarray]
+    ) -> Result:
+        try:
+            return run(self.feed(inputs))
+        except Exception as error:
+            shapes = ", ".join(str(list(x.shape)) for x in inputs)
+            raise Mismatch(
+                f"The file fails{blamed_layer(error)} on inputs of shape {shapes}, which Keras "
+                f"accepts: {gist(error)}"
+            ) from error
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        rows, step = len(inputs[0]), self._fixed_batch
+        rows, step = len(inputs[0]), self.fixed_batch
         if step is None or step == rows:
             return self._run_batch(inputs)
         batches = [np.arange(start, start + step) % rows for start in range(0, rows, step)]
@@ -48,17 +71,18 @@ class Pairing:
         return [np.concatenate(parts)[:rows] for parts in zip(*results, strict=True)]
 
     def _run_batch(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        try:
-            results = self.file.run(self.feed(inputs))
-        except Exception as error:
-            shapes = ", ".join(str(list(x.shape)) for x in inputs)
-            message = f"The file fails on inputs of shape {shapes}, which Keras accepts"
-            raise Mismatch(f"{message}: {gist(error)}") from error
-        return [results[self.file.outputs.index(spec)] for spec in self.outputs]
+        results = self.guarded(self.file.run, inputs)
+        ordered = [np.asarray(results[self.file.outputs.index(spec)]) for spec in self._outputs]
+        return [
+            np.moveaxis(y, 1, -1) if m else y for y, m in zip(ordered, self._moved_out, strict=True)
+        ]
 
 
 def _match(what: str, names: list[str], tensors: list[TensorInfo]) -> list[TensorInfo]:
     by_name = {tensor.name: tensor for tensor in tensors}
     if len(names) != len(tensors):
         raise Mismatch(f"The model has the {what} {names}, and the file has {list(by_name)}.")
-    return [by_name[name] for name in names] if by_name.keys() == set(names) else tensors
+    for spelled in (names, identifiers(names)):
+        if by_name.keys() == set(spelled):
+            return [by_name[name] for name in spelled]
+    return tensors

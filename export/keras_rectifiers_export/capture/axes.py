@@ -1,0 +1,84 @@
+"""The sizes that a model accepts, and which of its dynamic axes must be equal."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from ..report import TensorInfo
+from .signature import BATCH
+
+Sizes = Mapping[str, int]  # By the name of a dynamic axis.
+Shapes = tuple[tuple[int, ...], ...]
+# How far Keras gets with inputs of these sizes: a count of ops, or infinity if it accepts them.
+Attempt = Callable[[Sizes], float]
+
+_SIZES_TO_TRY = (12, 32, 64, 128, 256, 1024, 4096, 16384)
+_MOST_ELEMENTS = 2**22
+
+
+def names(inputs: Sequence[TensorInfo]) -> list[str]:
+    """The dynamic axes, but for the batch."""
+    found = (n for spec in inputs for n in spec.shape if isinstance(n, str) and n != BATCH)
+    return list(dict.fromkeys(found))
+
+
+def shapes(inputs: Sequence[TensorInfo], sizes: Sizes) -> Shapes:
+    return tuple(
+        tuple(n if isinstance(n, int) else sizes[str(n)] for n in spec.shape) for spec in inputs
+    )
+
+
+def sizes_of(inputs: Sequence[TensorInfo], found: Sequence[Sequence[int]]) -> dict[str, int]:
+    return {
+        name: size
+        for spec, shape in zip(inputs, found, strict=True)
+        for name, size in zip(spec.shape, shape, strict=True)
+        if isinstance(name, str)
+    }
+
+
+def smallest_accepted(inputs: Sequence[TensorInfo], attempt: Attempt) -> dict[str, int] | None:
+    for size in _SIZES_TO_TRY:
+        sizes = dict.fromkeys(names(inputs), size) | {BATCH: 1}
+        if size > _SIZES_TO_TRY[0] and sum(map(math.prod, shapes(inputs, sizes))) > _MOST_ELEMENTS:
+            break
+        if not names(inputs) or attempt(sizes) == math.inf:
+            return sizes
+    return None
+
+
+def tie(inputs: Sequence[TensorInfo], base: Sizes, attempt: Attempt) -> list[TensorInfo]:
+    """`inputs`, with one name for the axes whose size Keras only lets change together."""
+    waiting, renamed = names(inputs), {}
+
+    def progress(group: Sequence[str]) -> float:
+        # Some models need multiples of the size, and others have a longest length.
+        best = -1.0
+        for size in (base[group[0]] * 2, base[group[0]] // 2):
+            if size > 1 and best < math.inf:  # A size of 1 would broadcast.
+                best = max(best, attempt({**base, **dict.fromkeys(group, size)}))
+        return best
+
+    while len(waiting) > 1:
+        group = [waiting.pop(0)]
+        peers = [name for name in waiting if base[name] == base[group[0]]]
+        reached = progress(group) if peers else math.inf
+        while reached < math.inf and peers:
+            gains = ((name, progress([*group, name])) for name in peers)
+            helper, reached = next((gain for gain in gains if gain[1] > reached), (None, reached))
+            if helper is None:  # One op, such as a concatenation, needs several of them at once.
+                group += peers
+                reached = progress(group)
+                for name in peers if reached == math.inf else ():
+                    if progress([other for other in group if other != name]) == math.inf:
+                        group.remove(name)
+                break
+            group.append(helper)
+            peers.remove(helper)
+        if reached == math.inf:
+            renamed |= dict.fromkeys(group, group[0])
+            waiting = [name for name in waiting if name not in group]
+    return [
+        dataclasses.replace(spec, shape=tuple(renamed.get(str(n), n) for n in spec.shape))
+        for spec in inputs
+    ]

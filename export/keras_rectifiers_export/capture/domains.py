@@ -1,0 +1,123 @@
+"""What a model does with each input's values, which says what is worth feeding it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .record import Graph, Op, Tensor
+from .small_values import MOVES
+
+_COMPARISONS = {"Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"}
+_LIMITS = {"ClipByValue", "Maximum", "Minimum", "LowerBound", "UpperBound"}
+_GUARDS = {"Bucketize", "IsFinite", "IsNan"}
+_SHAPE_ONLY = {"Shape", "Size", "Rank", "ZerosLike", "OnesLike"}
+
+
+@dataclass
+class Domain:
+    """One input's uses.
+
+    Attributes:
+        rows: The sizes of the tables and one-hot encodings that the input indexes.
+        constants: The numbers that it is compared with.
+        keys: The vocabularies that it is looked up in.
+        is_split: Whether it is text that the model splits into tokens.
+        is_guarded: Whether it is tested in a way that can keep a NaN out.
+        takes_negatives, takes_too_large: False if a table rejects such an index.
+    """
+
+    rows: set[int] = field(default_factory=set)
+    constants: set[float] = field(default_factory=set)
+    keys: list[np.ndarray] = field(default_factory=list)
+    is_split: bool = False
+    is_guarded: bool = False
+    takes_negatives: bool = True
+    takes_too_large: bool = True
+
+
+def table_of(op: Op) -> tuple[np.ndarray, np.ndarray]:
+    """The keys and values that a lookup op reads, in an order that never varies."""
+    keys, values = tf.raw_ops.LookupTableExportV2(
+        table_handle=op.inputs[0].value, Tkeys=op.attrs["Tin"], Tvalues=op.attrs["Tout"]
+    )
+    keys, values = keys.numpy(), values.numpy()
+    by = values if values.dtype != object and len(np.unique(values)) == len(values) else keys
+    order = np.argsort(by, kind="stable")
+    return keys[order], values[order]
+
+
+def domains(graph: Graph) -> list[Domain]:
+    readers: dict[Tensor, list[Op]] = defaultdict(list)
+    known: dict[Tensor, Any] = {}
+    for op in graph.all_ops():
+        for x in dict.fromkeys(op.inputs):
+            readers[x].append(op)
+        if op.type in ("Cast", "Identity", "Reshape") and _value(op.inputs[0], known) is not None:
+            known[op.outputs[0]] = _value(op.inputs[0], known)
+    return [_follow(x, readers, known) for x in graph.inputs]
+
+
+def _value(x: Tensor, known: dict[Tensor, Any]) -> Any:
+    return known.get(x) if x.value is None else x.value
+
+
+def _follow(start: Tensor, readers: dict[Tensor, list[Op]], known: dict[Tensor, Any]) -> Domain:
+    """Walk forwards for as long as the values are the input's, at most scaled and shifted."""
+    domain, seen = Domain(), {start}
+    queue = [(start, 1.0, 0.0)]
+    for x, scale, shift in queue:
+        for op in readers[x]:
+            others = [_value(y, known) for y in op.inputs if y is not x]
+            numbers = [np.ravel(v) for v in others if v is not None and _is_number(v)]
+            onward = (scale, shift) if op.type in MOVES else None
+            domain.is_guarded |= op.type in _COMPARISONS | _GUARDS
+            if op.type in _COMPARISONS | _LIMITS or op.type == "Bucketize":
+                for values in [op.attrs["boundaries"]] if op.type == "Bucketize" else numbers:
+                    domain.constants |= {(float(c) - shift) / scale for c in values[:256]}
+                onward = (scale, shift) if op.type in _LIMITS else None
+            elif op.type in ("GatherV2", "ResourceGather") and x is op.inputs[1]:
+                domain.rows |= _rows(op, known, shift) if scale == 1 else set()
+                domain.takes_too_large, onward = False, None
+            elif op.type in ("OneHot", "DenseBincount") and x is op.inputs[0]:
+                depth = (
+                    op.outputs[0].shape[op.attrs.get("axis", -1)] if op.outputs[0].shape else None
+                )
+                domain.rows |= {depth} if depth else set()
+                domain.takes_negatives &= op.type == "OneHot"
+            elif op.type == "LookupTableFindV2" and op.inputs[0].value is not None:
+                domain.keys.append(table_of(op)[0])
+            elif op.type in ("AddV2", "Sub", "Mul", "RealDiv") and x is op.inputs[0] and numbers:
+                onward = _after(op.type, numbers[0], scale, shift)
+            elif start.dtype == tf.string and op.type not in _SHAPE_ONLY:
+                # Text is taken apart into numbers on its way to a table of characters.
+                domain.is_split |= op.type.startswith(("StringSplit", "Unicode"))
+                is_text = x.dtype == tf.string or op.type == "UnicodeEncode"
+                onward = (scale, shift) if is_text else None
+            for y in op.outputs if onward else ():
+                if y not in seen:
+                    seen.add(y)
+                    queue.append((y, *onward))  # type: ignore[misc]
+    return domain
+
+
+def _is_number(value: Any) -> bool:
+    return value.dtype.is_floating or value.dtype.is_integer
+
+
+def _rows(op: Op, known: dict[Tensor, Any], shift: float) -> set[int]:
+    axis = _value(op.inputs[2], known) if op.type == "GatherV2" else None
+    size = None if axis is None or not op.inputs[0].shape else op.inputs[0].shape[int(axis)]
+    return {int(size - shift)} if size and size > shift else set()
+
+
+def _after(op_type: str, c: np.ndarray, scale: float, shift: float) -> tuple[float, float] | None:
+    if c.size != 1 or not np.isfinite(c[0]) or (not c[0] and op_type in ("Mul", "RealDiv")):
+        return None
+    number = float(c[0])
+    if op_type in ("AddV2", "Sub"):
+        return scale, shift + (number if op_type == "AddV2" else -number)
+    factor = number if op_type == "Mul" else 1 / number
+    return scale * factor, shift * factor

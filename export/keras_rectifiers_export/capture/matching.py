@@ -1,0 +1,140 @@
+"""Fitting a sample's arrays to the model's inputs."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..errors import UsageError
+from ..report import TensorInfo
+from .samples import Arrays, Table
+
+_LABEL_NAME = re.compile(r"(y|labels?|targets?)(_.*)?|.*_(y|labels?|targets?)", re.IGNORECASE)
+
+
+def assign(found: Arrays, inputs: Sequence[TensorInfo], ordered: bool) -> list[np.ndarray]:
+    """One batched array per input. `ordered` says that the model takes its inputs by position.
+
+    An input whose dtype is "any" keeps the dtype of its array.
+    """
+    if isinstance(found, Table):
+        found = _columns(found, inputs)
+    named = isinstance(found, dict)
+    arrays = found if isinstance(found, dict) else {f"#{i}": a for i, a in enumerate(found)}
+
+    def refuse(reason: str) -> UsageError:
+        have = ", ".join(str(TensorInfo(n, a.shape, a.dtype.name)) for n, a in arrays.items())
+        return UsageError(
+            f"The sample {reason}. Expected: {', '.join(map(str, inputs))}. "
+            f"Found: {have or 'no arrays'}. Give one array per input, under the input's name."
+        )
+
+    if not named and len(arrays) == len(inputs) and (ordered or len(inputs) == 1):
+        choices = [[name] for name in arrays]
+    else:
+        choices = [_candidates(spec, inputs, arrays) for spec in inputs]
+        choices = _narrow(choices, list(arrays) if ordered and not named else None)
+    batches = []
+    for spec, names in zip(inputs, choices, strict=True):
+        if len(names) > 1:
+            raise refuse(f"is ambiguous: {' and '.join(names)} all fit the input {spec.name!r}")
+        batch = _fit(arrays[names[0]], spec) if names else None
+        if batch is None and names and _has_gaps(arrays[names[0]]) and "float" not in spec.dtype:
+            raise UsageError(
+                f"The sample has missing values for the input {spec.name!r}, and {spec.dtype} "
+                "can't hold those. Fill them as you did for training, or drop their rows."
+            )
+        if batch is None:
+            raise refuse(f"has no array with the shape and values for the input {spec.name!r}")
+        batches.append(batch)
+    if len({len(batch) for batch in batches}) > 1:
+        raise refuse("has a different number of examples for each input")
+    if not all(batch.size for batch in batches):
+        raise refuse("is empty")
+    return batches
+
+
+def _columns(table: Table, inputs: Sequence[TensorInfo]) -> Arrays:
+    """Columns go to inputs by name. A model's only input may take all of them, in their order."""
+    lacking = [spec.name for spec in inputs if spec.name not in table]
+    if not lacking:
+        return {spec.name: table[spec.name] for spec in inputs}
+    width = inputs[0].shape[-1]
+    if len(inputs) == 1 and table and (width == len(table) or not isinstance(width, int)):
+        kinds = {column.dtype.kind for column in table.values()}
+        if kinds <= set("biuf") or kinds == {"O"}:
+            columns = list(table.values())
+            return [columns[0] if len(inputs[0].shape) == len(table) == 1 else np.stack(columns, 1)]
+    raise UsageError(
+        f"The sample has no column named {' or '.join(map(repr, lacking))}. Expected: "
+        f"{', '.join(map(str, inputs))}. Found: {', '.join(table) or 'no columns'}. Name each "
+        "column after its input, or select exactly the columns that a single input takes."
+    )
+
+
+def _has_gaps(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and bool(np.isnan(array).any())
+
+
+def _candidates(
+    spec: TensorInfo, inputs: Sequence[TensorInfo], arrays: dict[str, np.ndarray]
+) -> list[str]:
+    if spec.name in arrays:
+        return [spec.name]
+    taken = {other.name for other in inputs}
+    free = [name for name in arrays if name not in taken and not _LABEL_NAME.fullmatch(name)]
+    fitting = [
+        name for name in free or arrays.keys() - taken if _fit(arrays[name], spec) is not None
+    ]
+    # A vector of labels can pass for one example without its batch axis.
+    return sorted([n for n in fitting if arrays[n].ndim == len(spec.shape)] or fitting)
+
+
+def _narrow(choices: list[list[str]], order: list[str] | None) -> list[list[str]]:
+    """Strike out arrays that another input must have, or that would come out of `order`."""
+    for _ in choices:
+        for index, names in enumerate(choices):
+            if order and names:
+                first = min(map(order.index, names))
+                last = max(map(order.index, names))
+                for later in choices[index + 1 :]:
+                    later[:] = [name for name in later if order.index(name) > first]
+                for earlier in choices[:index]:
+                    earlier[:] = [name for name in earlier if order.index(name) < last]
+            elif len(names) == 1:
+                for other in choices[:index] + choices[index + 1 :]:
+                    other[:] = [name for name in other if name != names[0]]
+    return choices
+
+
+def _fit(array: np.ndarray, spec: TensorInfo) -> np.ndarray | None:
+    """`array` in the shape and dtype of `spec`, or None if that would change its meaning."""
+    readings = [array, array[None]]
+    if spec.shape[-1] == 1:  # Keras adds a missing last axis of size 1 too.
+        readings += [array[..., None], array[None, ..., None]]
+    for batch in readings:
+        if batch.ndim == len(spec.shape) and all(
+            size == wanted or not isinstance(wanted, int)
+            for size, wanted in zip(batch.shape[1:], spec.shape[1:], strict=True)
+        ):
+            return _convert(batch, spec.dtype)
+    return None
+
+
+def _convert(array: np.ndarray, dtype: str) -> np.ndarray | None:
+    if array.dtype.kind in "cmMV":
+        return None
+    if dtype == "string" and array.dtype.kind == "f" and np.isnan(array).all():
+        return np.full(array.shape, "", object)  # pandas reads a column of blanks as numbers.
+    is_text = array.dtype.kind == "O"
+    if dtype == "any" or (is_text and dtype == "string"):
+        return array
+    if is_text or dtype == "string":
+        return None
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, copy=False)
+    if converted is array:
+        return array
+    if "float" in dtype:
+        return converted if np.array_equal(np.isinf(converted), np.isinf(array)) else None
+    return converted if np.array_equal(converted, array) else None

@@ -1,0 +1,57 @@
+"""How close a file has to be. The caller decides, and never the file."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+
+class Limits(NamedTuple):
+    rtol: float  # What passes at once, as a share of the value's scale.
+    per_sum: float  # The relative error that a long sum of products can plausibly make.
+    per_step: float  # The same for one arithmetic step or elementary function.
+
+
+# From the finest type to the coarsest.
+LIMITS = {
+    "float64": Limits(1e-12, 4e-15, 1e-15),
+    "float32": Limits(1e-5, 2e-6, 4e-7),
+    "float16": Limits(4e-3, 1e-3, 5e-4),
+    "bfloat16": Limits(3e-2, 8e-3, 4e-3),
+}
+# An error of this share of a vector's length leaves its cosine with the original above 0.988.
+INT8_RTOL = 0.15
+
+
+@dataclass(frozen=True)
+class Policy:
+    """With no `dtype`, each tensor is held to the precision that the model computes it in."""
+
+    dtype: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+
+    @property
+    def is_explicit(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    def precision(self, own: str) -> str:
+        return max(own, self.dtype if self.dtype in LIMITS else own, key=list(LIMITS).index)
+
+    def smallest(self, own: str) -> float:
+        """Below this, one processor gives 0 and another doesn't."""
+        limits = ml_dtypes.finfo(self.precision(own))
+        return 4 * float(
+            limits.smallest_subnormal
+            if limits.bits == 16 and limits.nexp == 5
+            else limits.smallest_normal
+        )
+
+    def explicit_allowance(self, own: str, scale: float) -> float:
+        rtol = LIMITS[self.precision(own)].rtol if self.rtol is None else self.rtol
+        return (self.atol or 0.0) + rtol * scale
+
+
+def is_float(array: np.ndarray) -> bool:
+    return array.dtype.name in LIMITS

@@ -1,0 +1,1 @@
+"""Building, reading and editing onnx-ir graphs. Nothing here imports Keras."""

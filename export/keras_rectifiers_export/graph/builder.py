@@ -1,0 +1,251 @@
+"""Adding nodes to a graph. Each gets its shape, and one that only reads constants is computed."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from . import shapes
+from .values import ELEMENTWISE, REDUCTIONS, STAND_INS, Dim, constant, dims, numpy_type, operands
+
+END = 2**63 - 1  # A Slice's stop, for "to the end".
+
+_TYPED_ALIKE = ELEMENTWISE | {"Range"}
+_FOLDABLE = (ELEMENTWISE - STAND_INS) | REDUCTIONS
+_FOLDABLE |= set("Concat Flatten Gather Range Reshape Slice Squeeze Transpose Unsqueeze".split())
+_GROWING = {"Expand", "Tile"}
+SMALL = 4096  # Elements up to which a constant may be written out rather than computed.
+
+
+def constant_value(array: Any) -> ir.Value:
+    """A constant that belongs to no graph until the model is finished."""
+    array = np.asarray(array)
+    tensor: Any
+    if array.dtype.kind in "OSU":
+        items = [x if isinstance(x, bytes) else x.encode() for x in array.ravel().tolist()]
+        tensor = ir.StringTensor(items, shape=ir.Shape(array.shape))
+    else:
+        tensor = ir.Tensor(array)
+    return ir.Value(type=ir.TensorType(tensor.dtype), shape=tensor.shape.copy(), const_value=tensor)
+
+
+def typed_value(dtype: Any, sizes: Sequence[Dim | None] | None) -> ir.Value:
+    value = ir.Value(type=ir.TensorType(data_type(dtype)))
+    shapes.refine(value, sizes)
+    return value
+
+
+def data_type(dtype: Any) -> ir.DataType:
+    return dtype if isinstance(dtype, ir.DataType) else ir.DataType.from_numpy(np.dtype(dtype))
+
+
+class Builder:
+    """`op.Mul(x, 2)` adds a node, before `anchor` or else at the end of the graph.
+
+    In arithmetic a number takes the type of the other operands. Elsewhere integers are int64.
+    """
+
+    def __init__(self, graph: ir.Graph, anchor: ir.Node | None = None) -> None:
+        self.graph, self.anchor = graph, anchor
+        self.opset: int = graph.meta["opset"]
+        self.tags: dict[str, Any] = {"layer": anchor.meta.get("layer")} if anchor else {}
+
+    @classmethod
+    def before(cls, node: ir.Node | None) -> "Builder":
+        assert node is not None and node.graph is not None
+        return cls(node.graph, node)
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return lambda *inputs, **attributes: self.node(op_type, inputs, attributes)[0]
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[Any],
+        attributes: dict[str, Any] | None = None,
+        outputs: int = 1,
+        domain: str = "",
+    ) -> list[ir.Value]:
+        peers = inputs[op_type == "Where" :] if op_type in _TYPED_ALIKE else ()
+        like = next((numpy_type(x) for x in peers if isinstance(x, ir.Value)), None)
+        values = [self.value(item, like) for item in inputs]
+        node = ir.node(op_type, values, attributes or {}, domain=domain, num_outputs=outputs)
+        node.meta.update(self.tags)
+        shapes.infer(node, self.opset)
+        if (result := evaluate(node, self.opset)) is not None:
+            node.resize_inputs(0)
+            return [result]
+        if self.anchor is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(self.anchor, node)
+        return list(node.outputs)
+
+    @staticmethod
+    def value(item: Any, dtype: Any = None) -> Any:
+        if item is None or isinstance(item, ir.Value):
+            return item
+        if isinstance(item, np.ndarray | np.generic):
+            return constant_value(item)
+        array = np.array(item, dtype)
+        if dtype is None and array.dtype == np.float64:
+            array = array.astype("float32" if array.size else "int64")
+        return constant_value(array)
+
+    @contextlib.contextmanager
+    def tagging(self, **tags: Any) -> Iterator[None]:
+        """The nodes added inside the block have these entries in their `meta`."""
+        before, self.tags = self.tags, self.tags | tags
+        try:
+            yield
+        finally:
+            self.tags = before
+
+    def require_opset(self, first: int) -> None:
+        if self.opset < first:
+            raise NotImplementedError(f"it needs opset={first} or later")
+
+    def cast(self, x: Any, dtype: Any) -> ir.Value:
+        x = self.value(x)
+        return x if x.dtype == data_type(dtype) else self.Cast(x, to=int(data_type(dtype)))
+
+    def transpose(self, x: ir.Value, perm: Sequence[int]) -> ir.Value:
+        return x if list(perm) == sorted(perm) else self.Transpose(x, perm=list(perm))
+
+    def move_axis(self, x: ir.Value, source: int, destination: int) -> ir.Value:
+        order = list(range(len(dims(x))))
+        order.insert(destination % len(order), order.pop(source))
+        return self.transpose(x, order)
+
+    def reduce(self, kind: str, x: ir.Value, axes: Sequence[int], keep: bool = False) -> ir.Value:
+        if self.opset < 18 and kind != "Sum":
+            return self.node(f"Reduce{kind}", [x], {"axes": list(axes), "keepdims": int(keep)})[0]
+        return self.node(f"Reduce{kind}", [x, list(axes)], {"keepdims": int(keep)})[0]
+
+    def size(self, x: ir.Value, axis: int) -> ir.Value:
+        """The size of an axis, as a scalar."""
+        return self.Gather(self.Shape(x), axis)
+
+    def sizes(self, x: ir.Value) -> list[ir.Value]:
+        return [self.size(x, axis) for axis in range(len(dims(x)))]
+
+    def vector(self, *parts: Any) -> ir.Value:
+        """Numbers, scalars and vectors, joined as one int64 vector."""
+        values = [self.cast(part, "int64") for part in parts]
+        values = [self.Unsqueeze(x, [0]) if not dims(x) else x for x in values]
+        return self.Concat(*values, axis=0) if values else self.value([])
+
+    def reshape(self, x: ir.Value, *parts: Any) -> ir.Value:
+        return self.Reshape(x, self.vector(*parts), allowzero=1)
+
+    def cut(self, x: ir.Value, axis: int, start: Any, stop: Any = END, step: Any = 1) -> ir.Value:
+        return self.Slice(x, self.vector(start), self.vector(stop), [axis], self.vector(step))
+
+    def flip(self, x: ir.Value, axis: int) -> ir.Value:
+        return self.cut(x, axis, -1, -END, -1)
+
+    def count(self, stop: Any, dtype: Any = "int64") -> ir.Value:
+        """0, 1, ... up to a scalar."""
+        return self.cast(self.Range(0, self.cast(stop, "int64"), 1), dtype)
+
+    def fill(self, number: Any, dtype: Any, *parts: Any) -> ir.Value:
+        return self.Expand(np.array(number, dtype), self.vector(*parts))
+
+    def where(self, condition: ir.Value, then: Any, otherwise: Any) -> ir.Value:
+        """Where, for the types that onnxruntime's own lacks too."""
+        dtype = next(numpy_type(x) for x in (then, otherwise) if isinstance(x, ir.Value))
+        if dtype == np.bool_:
+            return self.Or(self.And(condition, then), self.And(self.Not(condition), otherwise))
+        if dtype.kind in "iu" and dtype.name not in ("int32", "int64"):
+            sides = (self.cast(x, "int64") for x in (then, otherwise))
+            return self.cast(self.Where(condition, *sides), dtype)
+        return self.Where(condition, then, otherwise)
+
+    def body(
+        self, inputs: Sequence[ir.Value], build: Callable[..., Sequence[ir.Value]]
+    ) -> ir.Graph:
+        """The graph of `build(op, *inputs)`, for a Loop or an If."""
+        graph = ir.Graph(inputs, [], nodes=[])
+        graph.meta["opset"] = self.opset
+        op = Builder(graph)
+        op.tags = self.tags
+        for result in build(op, *inputs):
+            graph.append(identity := ir.node("Identity", [op.value(result)]))
+            identity.meta.update(self.tags)
+            shapes.infer(identity, self.opset)
+            graph.outputs.append(identity.outputs[0])
+        return graph
+
+    def loop(
+        self,
+        trips: ir.Value | None,
+        going: ir.Value | None,
+        state: Sequence[ir.Value],
+        build: Callable[..., Sequence[Any]],
+        state_shapes: Sequence[Any] | None = None,
+    ) -> list[ir.Value]:
+        """`build(op, turn, *state)` gives whether to go on, the new state, and items to stack."""
+        sizes = state_shapes or list(map(dims, state))
+        inner = [typed_value(x.dtype, shape) for x, shape in zip(state, sizes, strict=True)]
+        graph = self.body(
+            [typed_value("int64", ()), typed_value("bool", ()), *inner],
+            lambda op, turn, _, *values: build(op, turn, *values),
+        )
+        results = self.node("Loop", [trips, going, *state], {"body": graph}, len(graph.outputs) - 1)
+        for index, (result, last) in enumerate(zip(results, graph.outputs[1:], strict=True)):
+            result.type = last.type
+            if index < len(state):
+                shapes.refine(result, sizes[index])
+            elif last.shape is not None:
+                shapes.refine(
+                    result, [None, *(n if isinstance(n, int) else None for n in dims(last))]
+                )
+        return results
+
+
+def evaluate(node: ir.Node, opset: int) -> ir.Value | None:
+    """The node's output as a constant, if that is known and no larger than what it replaces."""
+    y = node.outputs[0]
+    held = y.meta.get("contents")
+    if held is not None and all(isinstance(n, int) for n in held):
+        return constant_value(np.array(held, numpy_type(y)).reshape(dims(y)))  # type: ignore[arg-type]
+    if node.op_type not in _FOLDABLE | _GROWING or y.shape is None or not y.shape.is_static():
+        return None
+    inputs = operands(node)
+    if any(x.const_value is None or x.dtype == ir.DataType.STRING for x in inputs):
+        return None
+    arrays = [np.asarray(constant(x)) for x in inputs]
+    count = int(np.prod(y.shape.numpy()))
+    if count > max(SMALL, sum(array.size for array in arrays)):
+        return None
+    if node.op_type in ELEMENTWISE and any(map(is_quantized, arrays)):
+        return None
+    names = tuple("" if x is None else f"x{i}" for i, x in enumerate(node.inputs))
+    attributes = tuple(ir.to_proto(a).SerializeToString() for a in node.attributes.values())
+    feed = dict(zip(filter(None, names), arrays, strict=True))
+    if node.op_type == "Transpose":  # A view, as the weights may be large.
+        return constant_value(arrays[0].transpose(node.attributes.get_ints("perm")))
+    with np.errstate(all="ignore"):
+        (result,) = _evaluator(node.op_type, opset, names, attributes).run(None, feed)
+    return constant_value(np.asarray(result, numpy_type(y)))
+
+
+def is_quantized(array: Any) -> bool:
+    """Whether this may be a layer's weights in 8 bits, which computing on would enlarge."""
+    return array.dtype.name in ("int8", "uint8") and len(array.shape) > 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _evaluator(
+    op_type: str, opset: int, names: tuple[str, ...], attributes: tuple[bytes, ...]
+) -> Any:
+    node = onnx.helper.make_node(op_type, names, ["y"])
+    node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
+    return ReferenceEvaluator(node, opsets={"": opset})

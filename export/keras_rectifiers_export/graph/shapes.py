@@ -1,0 +1,245 @@
+"""Working out a node's types and shapes, with a symbol for each size that isn't known.
+
+A small integer tensor that holds sizes also has its `contents`, so that a Reshape to the shape of
+another tensor gets that tensor's symbols.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from .values import ELEMENTWISE, RESHAPES, Dim, bodies, constant, dims, operands
+
+Contents = tuple[Dim | None, ...]
+
+_LONGEST_CONTENTS = 16
+_SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+_PREDICATES = set(
+    "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor".split()
+)
+_symbols = itertools.count()
+
+
+def fresh() -> str:
+    return f"u{next(_symbols)}"
+
+
+def broadcast(*shapes: Sequence[Dim]) -> list[Dim]:
+    """Two symbols give one that lists both, so that broadcasting again changes nothing."""
+    result: list[Dim] = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        known = [n for n in sizes if isinstance(n, int) and n != 1]
+        symbols = {part for n in sizes if isinstance(n, str) for part in n.split("_or_")}
+        result.append(known[0] if known else "_or_".join(sorted(symbols)) or 1)
+    return result[::-1]
+
+
+def contents(value: ir.Value | None) -> Contents | None:
+    """The elements of a short integer vector or a scalar, with None for an unknown one."""
+    if value is None or value.dtype not in _SIZE_TYPES or value.shape is None:
+        return None
+    shape = dims(value) or (1,)
+    if len(shape) > 1 or not isinstance(shape[0], int) or shape[0] > _LONGEST_CONTENTS:
+        return None
+    if (array := constant(value)) is not None:
+        return tuple(array.ravel().tolist())
+    return value.meta.get("contents") or (None,) * shape[0]
+
+
+def refine(value: ir.Value, sizes: Sequence[Dim | None] | None) -> None:
+    """Add what `sizes` says to what is known of the value's shape."""
+    if sizes is None:
+        return
+    own: Sequence[Dim | None] = [None] * len(sizes)
+    if value.shape is not None and len(value.shape) == len(sizes):
+        own = [n if isinstance(n, int) else n.value for n in value.shape]
+    pairs = zip(own, sizes, strict=True)
+    merged = [old if isinstance(old, int) or new is None else new for old, new in pairs]
+    value.shape = ir.Shape([fresh() if n is None else n for n in merged])
+
+
+def infer(node: ir.Node, opset: int) -> None:
+    inputs, y = operands(node), node.outputs[0]
+    if node.op_type in ELEMENTWISE:
+        y.dtype = _elementwise_type(node, inputs)
+        if all(x.shape is not None for x in inputs):
+            refine(y, broadcast(*map(dims, inputs)))
+    elif not bodies(node):
+        found = _ask_onnx(node, opset)
+        if node.op_type in _SHAPES and all(x.shape is not None for x in inputs):
+            found[0] = (found[0][0] or inputs[0].dtype, _SHAPES[node.op_type](node) or found[0][1])
+        for output, (dtype, sizes) in zip(node.outputs, found, strict=True):
+            if dtype is not None:
+                output.dtype = dtype
+            refine(output, sizes)
+    if y.dtype in _SIZE_TYPES and (held := _contents_after(node)) and contents(y) is not None:
+        y.meta["contents"] = held
+
+
+def _elementwise_type(node: ir.Node, inputs: list[ir.Value]) -> Any:
+    if node.op_type == "Cast":
+        return ir.DataType(node.attributes.get_int("to") or 0)
+    return (
+        ir.DataType.BOOL if node.op_type in _PREDICATES else inputs[node.op_type == "Where"].dtype
+    )
+
+
+def _ask_onnx(node: ir.Node, opset: int) -> list[tuple[Any, Any]]:
+    def describe(x: ir.Value | None) -> Any:
+        if x is None:
+            return None
+        array = constant(x) if x.shape is not None and len(x.shape) < 2 else None
+        small = array is not None and array.size <= _LONGEST_CONTENTS and array.dtype.kind in "if"
+        data = tuple(array.ravel().tolist()) if array is not None and small else None
+        return x.dtype, None if x.shape is None else dims(x), data
+
+    if node.domain:  # LabelEncoder, whose attributes are a whole vocabulary, or Tokenizer.
+        return [(None, None)]
+    attributes = tuple(
+        ir.to_proto(attribute).SerializeToString() for attribute in node.attributes.values()
+    )
+    inputs = tuple(map(describe, node.inputs))
+    return list(_onnx_inference(node.op_type, opset, attributes, inputs, len(node.outputs)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _onnx_inference(
+    op_type: str, opset: int, attributes: tuple[bytes, ...], inputs: tuple[Any, ...], count: int
+) -> tuple[tuple[Any, Any], ...]:
+    names = [f"x{i}" if x else "" for i, x in enumerate(inputs)]
+    proto = onnx.helper.make_node(op_type, names, [f"y{i}" for i in range(count)])
+    proto.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
+    given = {name: x for name, x in zip(names, inputs, strict=True) if x}
+    found = {}
+    # What ONNX can't work out stays unknown. The runtime has the last word on what is valid.
+    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        found = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(op_type, opset),
+            proto,
+            {n: onnx.helper.make_tensor_type_proto(t or 0, s) for n, (t, s, _) in given.items()},
+            {
+                name: onnx.helper.make_tensor(name, dtype, shape, data)
+                for name, (dtype, shape, data) in given.items()
+                if data is not None
+            },
+        )
+    results = []
+    for name in proto.output:
+        tensor = found.get(name, onnx.TypeProto()).tensor_type
+        sizes = [
+            d.dim_value if d.HasField("dim_value") else d.dim_param or None
+            for d in tensor.shape.dim
+        ]
+        dtype = ir.DataType(tensor.elem_type) if tensor.elem_type else None
+        results.append((dtype, sizes if tensor.HasField("shape") else None))
+    return tuple(results)
+
+
+def _reshape(node: ir.Node) -> Sequence[Dim | None] | None:
+    source, target = dims(operands(node)[0]), contents(node.inputs[1])
+    if target is None:
+        return None
+    copies = not node.attributes.get_int("allowzero")
+    sizes = [
+        source[i] if n == 0 and copies else None if n == -1 else n for i, n in enumerate(target)
+    ]
+    if sizes.count(None) == 1:  # Cancel the other sizes against the input's.
+        have, want = (Counter(n for n in s if isinstance(n, str)) for s in (source, sizes))
+        total, part = (math.prod(n for n in s if isinstance(n, int)) for s in (source, sizes))
+        left = list((have - want).elements())
+        if part and not want - have and (not left or (len(left) == 1 and total == part)):
+            sizes[sizes.index(None)] = left[0] if left else total // part
+    return sizes
+
+
+def _expand(node: ir.Node) -> Sequence[Dim | None] | None:
+    target = contents(node.inputs[1])
+    if target is None:
+        return None
+    return broadcast(dims(operands(node)[0]), [fresh() if n is None else n for n in target])
+
+
+def _matmul(node: ir.Node) -> Sequence[Dim | None] | None:
+    a, b = map(dims, operands(node))
+    return [*broadcast(a[:-2], b[:-2]), a[-2], b[-1]] if min(len(a), len(b)) > 1 else None
+
+
+def _range(node: ir.Node) -> Sequence[Dim | None] | None:
+    start, limit, step = map(contents, node.inputs)
+    return limit if limit and isinstance(limit[0], str) and (start, step) == ((0,), (1,)) else None
+
+
+def _tile(node: ir.Node) -> Sequence[Dim | None] | None:
+    source, times = dims(operands(node)[0]), contents(node.inputs[1])
+    if times is None:
+        return None
+    return [_product(n, k) for n, k in zip(source, times, strict=True)]
+
+
+def _product(a: Dim | None, b: Dim | None) -> Dim | None:
+    if isinstance(a, int) and isinstance(b, int):
+        return a * b
+    return a if b == 1 else b if a == 1 else None
+
+
+def _slice(node: ir.Node) -> Sequence[Dim | None] | None:
+    sizes: list[Dim | None] = list(dims(operands(node)[0]))
+    cuts = cuts_of(node)
+    for axis, cut in cuts or ():
+        size = sizes[axis]
+        sizes[axis] = len(range(size)[cut]) if cut and isinstance(size, int) else None
+        if node.meta.get("one_position"):
+            sizes[axis] = 1
+    return None if cuts is None else sizes
+
+
+def cuts_of(node: ir.Node) -> list[tuple[int, slice | None]] | None:
+    """A Slice's axes, each with its slice if that is constant."""
+    starts, stops, axes, steps = map(contents, (*node.inputs[1:], None, None)[:4])
+    if starts is None or stops is None or axes is None:
+        return None
+    parts = zip(starts, stops, steps or (1,) * len(axes), strict=True)
+    return [
+        (axis, slice(*part) if all(isinstance(n, int) for n in part) else None)
+        for axis, part in zip(axes, parts, strict=True)
+        if isinstance(axis, int)
+    ]
+
+
+_SHAPES: dict[str, Callable[[ir.Node], Sequence[Dim | None] | None]] = {
+    "Expand": _expand,
+    "MatMul": _matmul,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Tile": _tile,
+}
+
+
+def _contents_after(node: ir.Node) -> Contents | None:
+    kind, x = node.op_type, node.inputs[0]
+    if kind == "Shape" and x is not None and x.shape is not None:
+        return dims(x)[node.attributes.get_int("start") : node.attributes.get_int("end")]
+    held = [contents(value) for value in operands(node)]
+    if not held or held[0] is None:
+        return None
+    if kind in ("Cast", "Identity", *RESHAPES):
+        # A large constant may not survive a cast. A size does.
+        return tuple(None if isinstance(n, int) and abs(n) >= 2**31 else n for n in held[0])
+    if kind == "Concat" and None not in held:
+        return tuple(n for part in held for n in part or ())
+    if kind == "Gather" and (indices := constant(node.inputs[1])) is not None:
+        return tuple(np.array(held[0], object)[indices.ravel()])
+    if kind == "Slice" and (cuts := cuts_of(node)) and cuts[0][1]:
+        return held[0][cuts[0][1]]
+    if kind == "ReduceProd":
+        return (functools.reduce(_product, held[0], 1),)
+    return None

@@ -1,0 +1,53 @@
+"""From the record of a model to a plain ONNX model in which each value knows its layer."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ..capture.trace import Trace
+from ..graph import edit, marks
+from ..graph.builder import Builder, typed_value
+from ..layer_map import View
+from ..report import TensorInfo
+from . import ops  # noqa: F401 (fills the table)
+from .layers import RULES
+from .walk import Lowering
+
+__all__ = ["RULES", "lower", "notes_on"]
+
+
+def lower(trace: Trace, inputs: Sequence[TensorInfo], opset: int) -> ir.Model:
+    """`trace` must have been made with `RULES`. Refuses it with all that can't be converted."""
+    # A user's name could be taken for a symbol that we make up.
+    names = dict.fromkeys(n for spec in inputs for n in spec.shape if isinstance(n, str))
+    symbols = {name: f"s{number}" for number, name in enumerate(names)}
+    values = [
+        typed_value(x.dtype.as_numpy_dtype, [symbols.get(str(n), n) for n in spec.shape])
+        for x, spec in zip(trace.graph.inputs, inputs, strict=True)
+    ]
+    graph = ir.Graph(values, [], nodes=[], opset_imports={"": opset})
+    graph.meta["opset"] = opset
+    graph.meta["axes"] = {symbol: name for name, symbol in symbols.items()}
+    lowering = Lowering(trace.graph)
+    results = lowering.convert(Builder(graph), trace.graph, values)
+    lowering.refuse_if_blocked()
+    for tap, tensor in trace.taps.items():
+        if isinstance(value := lowering.values.get(tensor), ir.Value) and value.producer():
+            marks.of(value).append(View(str(tap)))
+    for result in results:
+        graph.append(identity := ir.node("Identity", [result]))
+        identity.outputs[0].type, identity.outputs[0].shape = result.type, result.shape
+        graph.outputs.append(identity.outputs[0])
+    model = ir.Model(graph, ir_version=9)
+    edit.remove_unused(model)
+    return model
+
+
+def notes_on(model: ir.Model) -> list[str]:
+    """What the report should say about ops that not every runtime has."""
+    return [
+        f"The layer {node.meta['layer']!r} uses onnxruntime's own {node.op_type} op, which other "
+        "runtimes lack."
+        for node in model.graph.all_nodes()
+        if node.domain == "com.microsoft"
+    ]

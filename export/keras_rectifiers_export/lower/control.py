@@ -1,0 +1,178 @@
+"""Loops, branches, and the lists of tensors that loops read and write."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import tensorflow as tf
+
+from ..capture.record import Graph, Op, Tensor
+from ..graph.builder import Builder
+from ..graph.values import constant, dims, numpy_type, scalar
+from .table import handles
+
+Convert = Callable[[Builder, Graph, Sequence[Any]], list[Any]]
+
+
+@dataclass(frozen=True)
+class _Unwritten:
+    """A list with no items yet. One that has them is simply their stack."""
+
+    length: ir.Value
+    dtype: Any
+    item_shape: ir.Value
+
+
+@dataclass(frozen=True)
+class _Write:
+    """A loop's one write per turn to a list that it never reads."""
+
+    index: ir.Value
+    item: ir.Value
+
+
+@handles("TensorListFromTensor")
+def _from_tensor(op: Builder, node: Op, x: ir.Value, item_shape: ir.Value) -> ir.Value:
+    return x
+
+
+@handles("TensorListReserve")
+def _reserve(op: Builder, node: Op, item_shape: ir.Value, length: ir.Value) -> _Unwritten:
+    return _Unwritten(length, node.attrs["element_dtype"].as_numpy_dtype, item_shape)
+
+
+@handles("TensorListStack")
+def _stack(op: Builder, node: Op, items: Any, item_shape: Any = None) -> ir.Value:
+    if isinstance(items, _Unwritten):
+        sizes = constant(items.item_shape)
+        if sizes is None or (sizes < 0).any():
+            raise NotImplementedError("its TensorArray needs an element_shape")
+        return op.fill(0, items.dtype, items.length, sizes)
+    return items
+
+
+@handles("TensorListLength")
+def _length(op: Builder, node: Op, items: Any) -> ir.Value:
+    return op.cast(items.length if isinstance(items, _Unwritten) else op.size(items, 0), "int32")
+
+
+@handles("TensorListGetItem")
+def _get(op: Builder, node: Op, items: Any, index: ir.Value, item_shape: ir.Value) -> ir.Value:
+    return op.Gather(_stack(op, node, items), index)
+
+
+@handles("TensorListSetItem")
+def _set(op: Builder, node: Op, items: Any, index: ir.Value, item: ir.Value) -> Any:
+    if node.attrs.get("resize_if_index_out_of_bounds"):
+        raise NotImplementedError("its TensorArray has a dynamic size")
+    if items is None:
+        return _Write(index, item)
+    if isinstance(items, _Unwritten):
+        items = op.fill(0, items.dtype, items.length, op.Shape(item))
+    return op.ScatterND(items, op.reshape(op.cast(index, "int64"), 1, 1), op.Unsqueeze(item, [0]))
+
+
+def _sole_write(body: Graph, position: int) -> Op | None:
+    """The op that writes to a loop's list, if that is all that the body does with it."""
+    tensor, writes = body.inputs[position], []
+    while tensor is not body.outputs[position]:
+        readers = [op for op in body.ops if tensor in op.inputs]
+        if len(readers) != 1 or readers[0].type not in ("Identity", "TensorListSetItem"):
+            return None
+        writes += readers if readers[0].type != "Identity" else []
+        tensor = readers[0].outputs[0]
+    return writes[0] if len(writes) == 1 else None
+
+
+def _counts_turns(index: Tensor, body: Graph, first: Sequence[Any]) -> bool:
+    """Whether `index` is a loop variable that goes 0, 1, 2 and so on."""
+    makers = {y: op for op in body.ops for y in op.outputs}
+
+    def source(tensor: Tensor) -> Tensor:
+        while tensor in makers and makers[tensor].type == "Identity":
+            tensor = makers[tensor].inputs[0]
+        return tensor
+
+    if source(index) not in body.inputs:
+        return False
+    position = body.inputs.index(source(index))
+    step = makers.get(source(body.outputs[position]))
+    if step is None or step.type != "AddV2" or source(step.inputs[0]) is not source(index):
+        return False
+    return scalar(first[position]) == 0 and np.array_equal(step.inputs[1].value, 1)
+
+
+def loop(op: Builder, node: Op, inputs: Sequence[Any], convert: Convert) -> list[Any]:
+    condition, body = node.bodies
+    first = list(inputs[: len(body.inputs)])
+    # These lists become the Loop's stacked outputs, which saves copying them on each turn.
+    writes = {
+        position: write
+        for position, items in enumerate(first)
+        if isinstance(items, _Unwritten) and (write := _sole_write(body, position))
+    }
+    carried = [position for position in range(len(first)) if position not in writes]
+    state = [_stack(op, node, first[position]) for position in carried]
+    if not all(isinstance(x, ir.Value) for x in state):
+        raise NotImplementedError("its loop carries something other than real tensors")
+
+    def spread(values: Sequence[Any]) -> list[Any]:
+        placed = dict(zip(carried, values, strict=True))
+        return [placed.get(position) for position in range(len(first))]
+
+    def turn(op: Builder, _: ir.Value, *values: ir.Value) -> list[ir.Value]:
+        results = convert(op, body, spread(values))
+        if not all(isinstance(y, ir.Value | _Write) for y in results):
+            raise NotImplementedError
+        after = [results[position] for position in carried]
+        written = [x for p in writes for x in (results[p].index, results[p].item)]
+        return [*convert(op, condition, spread(after)), *after, *written]
+
+    sizes = [
+        dims(x) if body.inputs[p].dtype == tf.variant else body.inputs[p].shape
+        for p, x in zip(carried, state, strict=True)
+    ]
+    (going,) = convert(op, condition, spread(state))
+    results = op.loop(None, going, state, turn, sizes)
+    outputs, stacked = spread(results[: len(carried)]), iter(results[len(carried) :])
+    for position, write in writes.items():
+        indices, items, length = next(stacked), next(stacked), first[position].length
+        shape = op.Shape(items, start=1)
+        if _counts_turns(write.inputs[1], body, first):  # Steps that never came are zeros.
+            missing = op.Sub(op.cast(length, "int64"), op.size(items, 0))
+            outputs[position] = op.Concat(
+                items, op.fill(0, numpy_type(items), missing, shape), axis=0
+            )
+        elif scalar(length) == 1:
+            outputs[position] = op.cut(items, 0, -1)
+        else:
+            places = op.Unsqueeze(op.cast(indices, "int64"), [1])
+            outputs[position] = op.ScatterND(
+                op.fill(0, numpy_type(items), length, shape), places, items
+            )
+    return outputs
+
+
+def branch(op: Builder, node: Op, inputs: Sequence[Any], convert: Convert) -> list[Any]:
+    def choose(op: Builder, index: int) -> list[Any]:
+        if index == len(node.bodies) - 1:
+            return convert(op, node.bodies[index], [])
+        taken = op.Equal(inputs[0], index) if "Case" in node.type else op.cast(inputs[0], "bool")
+        if (known := scalar(taken)) is not None:
+            return convert(op, node.bodies[index], []) if known else choose(op, index + 1)
+        then = op.body([], lambda op: real(convert(op, node.bodies[index], [])))
+        otherwise = op.body([], lambda op: real(choose(op, index + 1)))
+        branches = {"then_branch": then, "else_branch": otherwise}
+        results = op.node("If", [taken], branches, len(then.outputs))
+        for result, example in zip(results, then.outputs, strict=True):
+            result.type = example.type
+        return results
+
+    def real(values: list[Any]) -> list[ir.Value]:
+        if not all(isinstance(x, ir.Value) for x in values):
+            raise NotImplementedError("its branch gives something other than real tensors")
+        return values
+
+    return choose(op, 0)

@@ -1,0 +1,47 @@
+"""Normalizations as ONNX's own ops. RMSNormalization is recognised later, as a hand-typed one is."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import tensorflow as tf
+from keras import ops
+
+from ...graph.builder import Builder
+from ..table import stand_in
+
+
+def layer(norm: Any, inputs: Any) -> Any:
+    if norm.rms_scaling or inputs.dtype != tf.float32:
+        return NotImplemented
+    count, epsilon = len(inputs.shape), float(norm.epsilon)
+    axes = sorted(axis % count for axis in np.ravel(norm.axis).tolist())
+    perm = [axis for axis in range(count) if axis not in axes] + axes
+    gamma = np.ones([inputs.shape[axis] for axis in axes]) if norm.gamma is None else norm.gamma
+
+    def emit(op: Builder, x: ir.Value, *weights: ir.Value) -> ir.Value:
+        y = op.LayerNormalization(op.transpose(x, perm), *weights, axis=-len(axes), epsilon=epsilon)
+        return op.transpose(y, np.argsort(perm).tolist())
+
+    weights = [ops.cast(weight, "float32") for weight in (gamma, norm.beta) if weight is not None]
+    return stand_in(emit, [inputs, *weights], inputs)
+
+
+def group(norm: Any, inputs: Any) -> Any:
+    """As InstanceNormalization: the GroupNormalization op changed its meaning in opset 21."""
+    count, groups, epsilon = len(inputs.shape), norm.groups, float(norm.epsilon)
+    if inputs.dtype != tf.float32 or norm.axis not in (-1, *range(1, count)):
+        return NotImplemented
+    axis = norm.axis % count
+
+    def emit(op: Builder, x: ir.Value) -> ir.Value:
+        x = op.move_axis(x, axis, 1)
+        ones = np.ones(groups, "float32")
+        y = op.InstanceNormalization(
+            op.Reshape(x, [0, groups, -1]), ones, 0 * ones, epsilon=epsilon
+        )
+        return op.move_axis(op.reshape(y, op.Shape(x)), 1, axis)
+
+    y, shape = stand_in(emit, [inputs], inputs), (-1, *[1] * (count - 1 - axis))
+    y = y * ops.reshape(ops.cast(norm.gamma, "float32"), shape) if norm.scale else y
+    return y + ops.reshape(ops.cast(norm.beta, "float32"), shape) if norm.center else y

@@ -1,0 +1,29 @@
+"""A conversion for each TensorFlow op that Keras's layers and ops are made of."""
+
+from . import (
+    arithmetic,
+    arrays,
+    convolution,
+    fourier,
+    images,
+    indexing,
+    matrices,
+    products,
+    reductions,
+    resize,
+    strings,
+)
+
+__all__ = [
+    "arithmetic",
+    "arrays",
+    "convolution",
+    "fourier",
+    "images",
+    "indexing",
+    "matrices",
+    "products",
+    "reductions",
+    "resize",
+    "strings",
+]

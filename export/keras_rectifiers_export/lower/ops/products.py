@@ -1,0 +1,85 @@
+"""Matrix products. An einsum becomes a plain MatMul, which runtimes pack and quantize."""
+
+import functools
+import string
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ...capture.record import Op
+from ...graph.builder import Builder
+from ...graph.values import dims, numpy_type
+from ..table import handles
+
+Value = ir.Value
+
+
+@handles("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
+def _matmul(op: Builder, node: Op, a: Value, b: Value) -> Value:
+    flags = ("transpose_a", "transpose_b") if node.type == "MatMul" else ("adj_x", "adj_y")
+    pairs = zip((a, b), flags, strict=True)
+    a, b = (op.move_axis(x, -1, -2) if node.attrs[flag] else x for x, flag in pairs)
+    wanted = node.outputs[0].dtype.as_numpy_dtype
+    if numpy_type(a).kind in "iu" and numpy_type(a).itemsize < 4:
+        # MatMulInteger saturates on processors without VNNI.
+        a, b = op.cast(a, "int32"), op.cast(b, "int32")
+    return op.cast(op.MatMul(a, b), wanted)
+
+
+@handles("Einsum")
+def _einsum(op: Builder, node: Op, *inputs: Value) -> Value:
+    terms, result = _spelled_out(node.attrs["equation"], [len(dims(x)) for x in inputs])
+    if len(terms) != 2 or any(len(set(term)) < len(term) for term in (*terms, result)):
+        return op.Einsum(*inputs, equation=node.attrs["equation"])
+    (a, b), (left, right) = inputs, terms
+    if a.const_value is not None or _comes_later(left, right, result):
+        a, b, left, right = (b, a, right, left) if b.const_value is None else (a, b, left, right)
+    a, left = _summed(op, a, left, right + result)
+    b, right = _summed(op, b, right, left + result)
+    shared = [c for c in result if c in left and c in right]
+    summed = [c for c in left if c in right and c not in result]
+    rows, columns = ([c for c in result if c in term and c not in shared] for term in (left, right))
+    size = dict(zip(right, op.sizes(b), strict=True)) | dict(zip(left, op.sizes(a), strict=True))
+
+    def grouped(x: Value, term: str, apart: list[str], *groups: list[str]) -> Value:
+        order = [*apart, *(c for group in groups for c in group)]
+        x = op.transpose(x, [term.index(c) for c in order])
+        if all(len(group) == 1 for group in groups):
+            return x
+        merged = (functools.reduce(op.Mul, map(size.get, group), op.value(1)) for group in groups)
+        return op.reshape(x, op.Shape(x, end=len(apart)), *merged)
+
+    if rows and not shared:  # MatMul takes any number of leading axes against one matrix.
+        y = op.MatMul(grouped(a, left, rows, summed), grouped(b, right, [], summed, columns))
+        kept, split = len(rows), columns
+    else:
+        y = op.MatMul(
+            grouped(a, left, shared, rows, summed), grouped(b, right, shared, summed, columns)
+        )
+        kept, split = len(shared), rows + columns
+    if len(columns) != 1 or (kept == len(shared) and len(rows) != 1):
+        y = op.reshape(y, op.Shape(y, end=kept), *(size[c] for c in split))
+    return op.transpose(y, [[*shared, *rows, *columns].index(c) for c in result])
+
+
+def _comes_later(left: str, right: str, result: str) -> bool:
+    """Whether the result has the left operand's own axes after the right one's."""
+    own = [c in left for c in result if (c in left) != (c in right)]
+    return bool(own) and not own[0]
+
+
+def _summed(op: Builder, x: Value, term: str, wanted: str) -> tuple[Value, str]:
+    axes = [axis for axis, c in enumerate(term) if c not in wanted]
+    return op.reduce("Sum", x, axes) if axes else x, "".join(c for c in term if c in wanted)
+
+
+def _spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """The equation's terms, with letters for the axes that an ellipsis stands for."""
+    inputs, result = equation.split("->")
+    terms = inputs.split(",")
+    hidden = [
+        n - len(term) + 3 if "..." in term else 0 for term, n in zip(terms, ranks, strict=True)
+    ]
+    spare = "".join(c for c in string.ascii_letters if c not in equation)[: max(hidden)]
+    terms = [t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, hidden, strict=True)]
+    return terms, result.replace("...", spare)

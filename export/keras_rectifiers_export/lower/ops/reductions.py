@@ -1,0 +1,97 @@
+"""Ops that sum, rank or normalize along an axis."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ...capture.record import Op
+from ...graph.builder import Builder
+from ...graph.values import dims, ints, numpy_type
+from ..table import handles
+
+Value = ir.Value
+
+
+def _is_float(x: Value) -> bool:
+    return numpy_type(x).kind not in "biu"
+
+
+@handles("Sum Mean Prod Max Min Any All", widen=True)
+def _reduce(op: Builder, node: Op, x: Value, along: Value) -> Value:
+    axes, keep = sorted({a % len(dims(x)) for a in ints(along)}), node.attrs["keep_dims"]
+    if not axes:
+        return x
+    if node.type in ("Any", "All"):
+        flags = op.cast(x if node.type == "Any" else op.Not(x), "int32")
+        found = op.Greater(op.reduce("Sum", flags, axes, keep), 0)
+        return found if node.type == "Any" else op.Not(found)
+    if node.type in ("Sum", "Mean", "Prod") and not _is_float(x) and len(dims(x)) > 1:
+        return _exactly(op, node.type, x, axes, keep)
+    result = op.reduce(node.type, x, axes, keep)
+    if node.type in ("Max", "Min") and _is_float(x):
+        # onnxruntime skips most NaNs here. Clipping to 0 keeps them, and nothing else.
+        return op.Add(result, op.reduce("Sum", op.Clip(x, 0, 0), axes, keep))
+    return result
+
+
+def _exactly(op: Builder, kind: str, x: Value, axes: list[int], keep: bool) -> Value:
+    """onnxruntime reduces integers in float64, which neither wraps nor holds every int64."""
+    count = op.value(1)
+    for axis in axes:
+        count = op.Mul(count, op.size(x, axis))
+        sizes = op.sizes(x)
+        start = op.fill(kind == "Prod", numpy_type(x), *sizes[:axis], 1, *sizes[axis + 1 :])
+        x = op.Concat(start, x, axis=axis)
+        x = op.cut(_products(op, x, axis) if kind == "Prod" else op.CumSum(x, axis), axis, -1)
+    x = op.Div(x, op.cast(count, x.dtype)) if kind == "Mean" else x
+    return x if keep else op.Squeeze(x, axes)
+
+
+@handles("ArgMax ArgMin", widen=True)
+def _position(op: Builder, node: Op, x: Value, axis: Value) -> Value:
+    if _is_float(x):  # TensorFlow never picks a NaN, and onnxruntime keeps one that comes first.
+        limit = np.finfo(numpy_type(x))
+        worst = limit.min if node.type == "ArgMax" else limit.max
+        x = op.Where(op.Greater(x, worst) if node.type == "ArgMax" else op.Less(x, worst), x, worst)
+    elif x.dtype != ir.DataType.INT32:  # Older runtimes have no kernel for it.
+        largest = int(node.type == "ArgMax")
+        settings = {"axis": ints(axis)[0], "largest": largest}
+        _, places = op.node("TopK", [op.cast(x, "int64"), [1]], settings, 2)
+        return op.cast(op.Squeeze(places, ints(axis)), node.attrs["output_type"].as_numpy_dtype)
+    found = op.node(node.type, [x], {"axis": ints(axis)[0], "keepdims": 0})[0]
+    return op.cast(found, node.attrs["output_type"].as_numpy_dtype)
+
+
+@handles("TopKV2", widen=True)
+def _top_k(op: Builder, node: Op, x: Value, k: Value) -> list[Value]:
+    values, places = op.node("TopK", [x, op.vector(k)], {"axis": -1}, 2)
+    return [values, op.cast(places, node.outputs[1].dtype.as_numpy_dtype)]
+
+
+@handles("Cumsum", widen=True)
+def _running_sum(op: Builder, node: Op, x: Value, axis: Value) -> Value:
+    settings = {name: int(node.attrs[name]) for name in ("exclusive", "reverse")}
+    return op.CumSum(x, ints(axis)[0], **settings)
+
+
+@handles("Cumprod", widen=True)
+def _running_product(op: Builder, node: Op, x: Value, along: Value) -> Value:
+    axis = ints(along)[0] % len(dims(x))
+    y = _products(
+        op, op.flip(x, axis) if node.attrs["reverse"] else x, axis, node.attrs["exclusive"]
+    )
+    return op.flip(y, axis) if node.attrs["reverse"] else y
+
+
+def _products(op: Builder, x: Value, axis: int, exclusive: bool = False) -> Value:
+    def turn(op: Builder, index: Value, before: Value) -> list[Value | bool]:
+        after = op.Mul(before, op.Gather(x, index, axis=axis))
+        return [True, after, before if exclusive else after]
+
+    sizes = op.sizes(x)
+    ones = op.fill(1, numpy_type(x), *sizes[:axis], *sizes[axis + 1 :])
+    return op.move_axis(op.loop(sizes[axis], None, [ones], turn)[1], 0, axis)
+
+
+@handles("Softmax LogSoftmax")
+def _softmax(op: Builder, node: Op, x: Value) -> Value:
+    return op.node(node.type, [x], {"axis": -1})[0]

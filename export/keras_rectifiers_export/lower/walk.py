@@ -1,0 +1,157 @@
+"""Going through a record op by op, and collecting whatever blocks its conversion."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import tensorflow as tf
+
+from ..capture import small_values
+from ..capture.record import LOOPS, Graph, Op, Tensor
+from ..capture.replay import run_op
+from ..errors import ExportError
+from ..graph import shapes
+from ..graph.builder import SMALL, Builder, constant_value, is_quantized, typed_value
+from ..graph.values import constant, numpy_type
+from . import control, delegate, refusals
+from .table import COMPLEX, WIDENED, Complex, handler_for
+
+_NARROW = ("int8", "uint8", "int16", "uint16", "uint32")
+# These treat the two parts of a complex tensor alike, with this many tensors before the settings.
+_PART_BY_PART = {"ConcatV2": -1, "Pack": None, "AddV2": 2, "Sub": 2, "Neg": 1, "ZerosLike": 1}
+_PART_BY_PART |= dict.fromkeys(
+    "BroadcastTo EnsureShape ExpandDims GatherV2 Identity Mean Pad Reshape ReverseV2 Roll Slice "
+    "Squeeze StridedSlice Sum Tile Transpose".split(),
+    1,
+)
+
+
+class _Blocked:
+    """What an op that couldn't be converted leaves, where no tensor can stand for its output."""
+
+
+class Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.values: dict[Tensor, Any] = {}
+        self._graph = graph
+        self._blockers: list[tuple[Op, str]] = []
+        self._magnified = small_values.magnified(graph)
+        self._exposed = small_values.exposed(graph)
+
+    def refuse_if_blocked(self) -> None:
+        if self._blockers:
+            raise ExportError(refusals.explain(self._blockers, self._graph))
+
+    def convert(self, op: Builder, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        self.values.update(zip(graph.inputs, inputs, strict=True))
+        for node in graph.ops:
+            magnified = not self._magnified.isdisjoint(node.outputs)
+            exposed = not self._exposed.isdisjoint(node.outputs)
+            with op.tagging(layer=node.layer, magnified=magnified, exposed=exposed):
+                results = self._attempt(op, node)
+            for tensor, result in zip(node.outputs, results, strict=True):
+                if (
+                    isinstance(result, ir.Value)
+                    and result.const_value is None
+                    and tensor.dtype != tf.variant
+                ):
+                    shapes.refine(result, tensor.shape)
+                self.values[tensor] = result
+        return [self.value_of(y) for y in graph.outputs]
+
+    def value_of(self, tensor: Tensor) -> Any:
+        if tensor not in self.values:
+            self.values[tensor] = _from_tensorflow(tensor.value)
+        return self.values[tensor]
+
+    def _attempt(self, op: Builder, node: Op) -> Sequence[Any]:
+        inputs = [self.value_of(x) for x in node.inputs]
+        try:
+            if any(isinstance(x, _Blocked) for x in inputs):
+                return _placeholders(node)
+            results = self._fold(node, inputs) or self._convert(op, node, inputs)
+            return [self._guarded(op, node, y) for y in results]
+        except NotImplementedError as reason:
+            self._blockers.append((node, str(reason)))
+            return _placeholders(node)
+
+    def _fold(self, node: Op, inputs: list[Any]) -> list[Any] | None:
+        """What depends on constants alone is computed now, by TensorFlow's own kernel."""
+        if node.bodies or "PyFunc" in node.type or node.type.startswith("TensorList"):
+            return None
+        if not hasattr(tf.raw_ops, node.type) or node.type in ("Identity", "Reshape", "Transpose"):
+            return None
+        arrays = [x if tf.is_tensor(x) else _array(x) for x in inputs]
+        if any(x is None or is_quantized(x) for x in arrays):
+            return None
+        held = sum(int(np.prod(x.shape)) for x in arrays)
+        if sum(y.size for y in node.outputs) > max(SMALL, held):
+            return None
+        pairs = zip(node.inputs, arrays, strict=True)
+        tensors = [x.value if x.value is not None else tf.convert_to_tensor(a) for x, a in pairs]
+        with contextlib.suppress(tf.errors.OpError), tf.device("CPU"):  # A branch never taken.
+            return list(map(_from_tensorflow, run_op(node, tensors)))
+        return None
+
+    def _convert(self, op: Builder, node: Op, inputs: list[Any]) -> Sequence[Any]:
+        if node.bodies:
+            convert = control.loop if node.type in LOOPS else control.branch
+            return convert(op, node, inputs, self.convert)
+        if any(y.dtype.name.startswith("float8") for y in node.outputs):
+            raise NotImplementedError("it computes in float8")
+        handler = handler_for(node)
+        if handler is None:
+            return delegate.to_tf2onnx(op, node, inputs)
+        if inputs and isinstance(inputs[0], Complex) and node.type in _PART_BY_PART:
+            count = len(inputs[: _PART_BY_PART[node.type]])
+            parts = zip(*inputs[:count], strict=True)
+            return [Complex(*(handler(op, node, *part, *inputs[count:]) for part in parts))]
+        if any(isinstance(x, Complex) for x in inputs) and node.type not in COMPLEX:
+            raise NotImplementedError("it computes with complex numbers")
+        if node.type in WIDENED and node.inputs[0].dtype.name in _NARROW:
+            wide = [op.cast(x, "int64") if numpy_type(x).name in _NARROW else x for x in inputs]
+            results = _listed(handler(op, node, *wide))
+            pairs = zip(results, node.outputs, strict=True)
+            return [op.cast(y, tensor.dtype.as_numpy_dtype) for y, tensor in pairs]
+        return _listed(handler(op, node, *inputs))
+
+    def _guarded(self, op: Builder, node: Op, y: Any) -> Any:
+        """A lookup with no slot for unknown tokens fails on one in Keras, and so must the file."""
+        for assertion in node.after if node.type == "Identity" else ():
+            holds = self.value_of(assertion.inputs[0])
+            if node.outputs[0].dtype == tf.int64 and isinstance(holds, ir.Value):
+                y = op.Add(y, op.Gather([0], op.cast(op.Not(holds), "int64")))
+        return y
+
+
+def _listed(results: Any) -> list[Any]:
+    return results if isinstance(results, list) else [results]
+
+
+def _array(value: Any) -> Any:
+    if isinstance(value, Complex):
+        real, imaginary = map(constant, value)
+        return None if real is None or imaginary is None else real + 1j * imaginary
+    return constant(value) if isinstance(value, ir.Value) else None
+
+
+def _from_tensorflow(tensor: Any) -> Any:
+    if tensor.dtype in (tf.resource, tf.variant):
+        return tensor
+    array = np.asarray(tensor)  # A view, where `numpy()` would copy.
+    if tensor.dtype.is_complex:
+        return Complex(constant_value(array.real), constant_value(array.imag))
+    return constant_value(array)
+
+
+def _placeholders(node: Op) -> list[Any]:
+    """Something to carry on with, so that one refusal can list every obstacle."""
+    plain = (tf.float32, tf.float64, tf.int32, tf.int64, tf.bool, tf.string)
+    return [
+        typed_value(y.dtype.as_numpy_dtype, y.shape)
+        if y.dtype in plain and y.shape is not None
+        else _Blocked()
+        for y in node.outputs
+    ]

@@ -1,0 +1,41 @@
+"""Rewriting a plain ONNX model into one that runs fast. Nothing here imports Keras.
+
+Every rewrite is an identity, and keeps the marks that say which value is which layer's output.
+"""
+
+import onnx_ir as ir
+
+from ..graph import edit
+from .activations import rewrite_activations
+from .attention import add_masks
+from .channel_rules import rewrite_per_channel
+from .excitation import keep_gates_blocked
+from .folding import fold_affine
+from .missing_ops import spell_out
+from .norms import centre_raw_inputs, recognize_norms
+from .padding import fold_padding
+from .positions import compute_only_what_is_read
+from .simplify import simplify
+from .transposes import cancel_transposes
+
+
+def optimize(model: ir.Model, optimize_for: str) -> dict[str, int]:
+    """Rewrite `model` in place, and say how often each thing was done."""
+    cpu = optimize_for == "cpu"
+    simplify(model, share_formulas=False)
+    done = recognize_norms(model)
+    done += cancel_transposes(model)
+    simplify(model, share_formulas=False)
+    done += add_masks(model)
+    done += compute_only_what_is_read(model)
+    done += rewrite_activations(model, cpu)
+    done += rewrite_per_channel(model, cpu)
+    spell_out(model, cpu)
+    done += fold_affine(model, cpu)
+    done += fold_padding(model)
+    if cpu:
+        done += keep_gates_blocked(model)
+    centre_raw_inputs(model)
+    simplify(model, share_formulas=True)
+    edit.remove_unused(model)
+    return dict(sorted(done.items()))

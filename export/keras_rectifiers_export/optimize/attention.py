@@ -1,0 +1,81 @@
+"""Attention masks as a sum that every layer shares, in place of a Where in each."""
+
+from collections import Counter
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph import edit, marks
+from ..graph.builder import Builder
+from ..graph.values import (
+    RESHAPES,
+    live_nodes,
+    made_by,
+    match,
+    only_reader,
+    operands,
+    scalar,
+    variables,
+)
+
+# Adding this to any logit below 1e31 gives exactly this, so a row that is all masked stays uniform.
+_MASKED = np.float32(-2e38)
+_LARGEST_FILL = -1e9  # A fill that Softmax turns into exactly 0 beside any real logit.
+
+
+def add_masks(model: ir.Model) -> Counter[str]:
+    done: Counter[str] = Counter()
+    doubtful = _may_hold_nan(model)
+    for softmax in live_nodes(model, "Softmax"):
+        masked, found = operands(softmax)[0], dict[str, ir.Value]()
+        if masked.dtype != ir.DataType.FLOAT or not only_reader(masked):
+            continue
+        if not match(masked, ("Where", "keep", "logits", "fill"), found):
+            continue
+        keep, logits, shares = found["keep"], found["logits"], softmax.outputs[0]
+        zeroing = only_reader(shares, "Where")
+        if zeroing and not match(zeroing.outputs[0], ("Where", "keep", "p", 0), {"keep": keep}):
+            zeroing = None
+        if (scalar(found["fill"]) or 0) > _LARGEST_FILL:
+            continue
+        # A Where also hides a NaN, unless that reaches the output through the values anyway.
+        weights = zeroing.outputs[0] if zeroing else shares
+        if logits in doubtful and not _attends_to_itself(logits, weights):
+            continue
+        op = Builder.before(masked.producer())
+        marks.forget(masked)
+        edit.replace(masked, op.Add(logits, op.Where(keep, np.float32(0), _MASKED)))
+        if zeroing:
+            op = Builder.before(zeroing)
+            edit.replace(weights, op.Mul(shares, op.cast(keep, "float32")))
+        done["attention masks added"] += 1
+    return done
+
+
+def _may_hold_nan(model: ir.Model) -> set[ir.Value]:
+    """The values that a float input, a logarithm or control flow leads to."""
+    found = {x for graph in model.graphs() for x in graph.inputs if _is_float(x)}
+    for node in live_nodes(model):
+        if node.op_type in ("Log", "Loop", "If") or not found.isdisjoint(operands(node)):
+            found.update(filter(_is_float, node.outputs))
+    return found
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
+
+
+def _projected_from(value: ir.Value) -> ir.Value:
+    while node := made_by(value, "Add", "Div", "MatMul", "Mul", "Transpose", *RESHAPES):
+        sources = operands(node)[:1] if node.op_type in RESHAPES else variables(node)
+        if len(sources) != 1:
+            break
+        value = sources[0]
+    return value
+
+
+def _attends_to_itself(logits: ir.Value, weights: ir.Value) -> bool:
+    scores, mixing = made_by(_projected_from(logits), "MatMul"), only_reader(weights, "MatMul")
+    if scores is None or mixing is None:
+        return False
+    return len({_projected_from(x) for x in (*operands(scores), operands(mixing)[1])}) == 1

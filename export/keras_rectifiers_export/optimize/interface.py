@@ -1,0 +1,161 @@
+"""The last step: the file's inputs and outputs, and an order and names that never vary."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from .. import layer_map
+from ..graph import edit, marks
+from ..graph.builder import Builder
+from ..graph.values import bodies, constant, dims, made_by, operands
+from ..report import TensorInfo
+
+_DOMAINS = {"ai.onnx.ml": 2, "com.microsoft": 1}
+
+
+def move_channels_first(model: ir.Model, inputs: Collection[int], outputs: Collection[int]) -> None:
+    """The inputs and outputs at these positions get their last axis second."""
+    graph = model.graph
+    for index in inputs:
+        x, uses = graph.inputs[index], list(graph.inputs[index].uses())
+        sizes = dims(x)
+        x.shape = ir.Shape([sizes[0], sizes[-1], *sizes[1:-1]])
+        last = Builder(graph, graph[0]).move_axis(x, 1, -1)
+        for node, position in uses:
+            node.replace_input_with(position, last)
+    for index in outputs:
+        op = Builder(graph)
+        graph.outputs[index] = op.Identity(op.move_axis(graph.outputs[index], -1, 1))
+
+
+def describe_outputs(model: ir.Model, names: Sequence[str]) -> list[TensorInfo]:
+    """With the name of an input's axis wherever an output is known to have its size."""
+    axes = model.graph.meta["axes"]
+
+    def size(n: int | str) -> int | str | None:
+        found = {axes.get(part) for part in str(n).split("_or_")}
+        return n if isinstance(n, int) else found.pop() if len(found) == 1 else None
+
+    return [
+        TensorInfo(name, tuple(map(size, dims(y))), "")
+        if y.shape is not None
+        else TensorInfo(name, (), "")
+        for name, y in zip(names, model.graph.outputs, strict=True)
+    ]
+
+
+def finish(
+    model: ir.Model,
+    inputs: Sequence[TensorInfo],
+    outputs: Sequence[TensorInfo],
+    fingerprint: str,
+    layer_paths: Sequence[str],
+) -> None:
+    for graph in model.graphs():
+        _drop_output_copies(graph)
+    _sort(model.graph)
+    values = (*model.graph.inputs, *model.graph.outputs)
+    interface = dict(zip(values, (*inputs, *outputs), strict=True))
+    _name(model, {value: spec.name for value, spec in interface.items()}, layer_paths)
+    views = {str(y.name): marks.of(y) for node in model.graph for y in node.outputs if marks.of(y)}
+    model.metadata_props[layer_map.KEY] = layer_map.dumps(fingerprint, views)
+    for value, spec in interface.items():
+        value.shape = ir.Shape(spec.shape)
+    used = sorted({node.domain for node in model.graph.all_nodes()} - {""})
+    model.opset_imports.update({domain: _DOMAINS[domain] for domain in used})
+    # onnx's default IR version can be newer than runtimes load.
+    opset = onnx.helper.make_opsetid("", model.opset_imports[""])
+    model.ir_version = onnx.helper.find_min_ir_version_for([opset])
+
+
+def _drop_output_copies(graph: ir.Graph) -> None:
+    """Keep an Identity only for an output that repeats one or isn't made in this graph."""
+    for index, y in enumerate(graph.outputs):
+        source = operands(copy)[0] if (copy := made_by(y, "Identity")) else y
+        maker = source.producer()
+        if maker is not None and maker.graph is graph and not source.is_graph_output():
+            marks.move(y, source)
+            graph.outputs[index] = source
+            edit.prune(y)
+
+
+def _reads(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and whatever its bodies read."""
+    inner = [value for body in bodies(node) for step in body for value in _reads(step)]
+    return operands(node) + inner
+
+
+def _sort(graph: ir.Graph) -> None:
+    """Depth first from the outputs, so that the order depends on nothing but the graph."""
+    for node in graph:
+        for body in bodies(node):
+            _sort(body)
+    order: dict[ir.Node, None] = {}
+    stack = [(value.producer(), False) for value in reversed(graph.outputs)]
+    while stack:
+        top, ready = stack.pop()
+        if top is None or top.graph is not graph or top in order:
+            continue
+        if ready:
+            order[top] = None
+        else:
+            stack += [(top, True), *((v.producer(), False) for v in reversed(_reads(top)))]
+    graph.extend(order)
+
+
+def _name(model: ir.Model, given: Mapping[ir.Value, str], layer_paths: Sequence[str]) -> None:
+    """A layer's output is named after the layer, and every other value after its node."""
+    taken, repeats = set(given.values()), Counter[str]()
+
+    def free(stem: str) -> str:
+        name = stem
+        while name in taken:
+            repeats[stem] += 1
+            name = f"{stem}:{repeats[stem]}"
+        taken.add(name)
+        return name
+
+    for number, graph in enumerate(model.graphs()):
+        graph.name, graph.doc_string = f"graph_{number}", None
+        for value in graph.inputs:
+            value.name = given.get(value) or free(f"{graph.name}/input")
+        for value in (*graph.inputs, *graph.outputs):
+            if value.shape is not None:
+                value.shape = ir.Shape([n if isinstance(n, int) else None for n in value.shape])
+    stored = _Constants()
+    for number, node in enumerate(model.graph.all_nodes()):
+        layer = node.meta.get("layer")
+        node.name = f"{layer}/{node.op_type}_{number}" if layer else f"{node.op_type}_{number}"
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.const_value is not None:
+                node.replace_input_with(index, value := stored.share(value))
+                if not value.is_initializer():
+                    value.name = free(f"{node.name}/constant")
+                    model.graph.register_initializer(value)
+        for value in node.outputs:
+            taps = [view.tap.split(":") for view in marks.of(value)]
+            owners = [layer_paths[int(tap[0])] for tap in taps if tap[1] == "output"]
+            stem = (layer if layer in owners else owners[0]) if owners else f"{node.name}/output"
+            value.name = given.get(value) or free(str(stem))
+            if not value.is_graph_output():
+                value.type = value.shape = None  # Runtimes infer these again.
+
+
+class _Constants:
+    """One copy of each constant, such as the kernel of a layer that is called twice."""
+
+    def __init__(self) -> None:
+        self._alike: dict[object, list[ir.Value]] = defaultdict(list)
+
+    def share(self, value: ir.Value) -> ir.Value:
+        array = np.asarray(constant(value))
+        glimpse = array.flat[:: max(array.size // 64, 1)].tobytes()
+        candidates = self._alike[value.dtype, array.shape, glimpse]
+        for other in candidates:
+            if other is value or np.array_equal(np.asarray(constant(other)), array):
+                return other
+        candidates.append(value)
+        return value

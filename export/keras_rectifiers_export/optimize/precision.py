@@ -1,0 +1,77 @@
+"""Changing the floating-point type that a graph computes in."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph import edit, marks
+from ..graph.builder import Builder
+from ..graph.values import RESHAPES, bodies, constant, live_nodes, made_by, operands, variables
+
+_DOUBLE, _FLOAT, _HALF = ir.DataType.DOUBLE, ir.DataType.FLOAT, ir.DataType.FLOAT16
+
+_WITH_WEIGHTS = {"Conv", "ConvTranspose", "GRU", "Gather", "LSTM", "MatMul", "RNN"}
+# Given float16, these can't overflow on the way to a result that fits, and make no decision.
+_TAME = set(
+    "Add Clip Concat Elu Gather GatherND Gelu HardSigmoid HardSwish LeakyRelu Max MaxPool Min Mul "
+    "Neg PRelu Pad Relu Selu Sigmoid Slice Split Sub Tanh Transpose".split()
+) | set(RESHAPES)
+
+
+def narrow_to_float32(model: ir.Model) -> None:
+    """Every float64 becomes float32, the inputs and outputs too."""
+    for value in (value for graph in model.graphs() for value in graph.inputs):
+        value.dtype = _FLOAT if value.dtype == _DOUBLE else value.dtype
+    for node in live_nodes(model):
+        if node.meta.get("keep_type"):
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.dtype == _DOUBLE and value.const_value is not None:
+                node.replace_input_with(
+                    index, Builder.value(np.asarray(constant(value), "float32"))
+                )
+        for value in node.outputs:
+            value.dtype = _FLOAT if value.dtype == _DOUBLE else value.dtype
+        if node.op_type == "Cast" and node.attributes.get_int("to") == _DOUBLE:
+            node.attributes.add(ir.AttrInt64("to", _FLOAT))
+
+
+def to_float16(model: ir.Model) -> None:
+    """Weights, their products and the tame steps after them in float16, and the rest in float32.
+
+    Squares, sums over an axis, exponentials, norms, masks and whatever comes before the first
+    weights keep float32, since they overflow or lose their digits on hardware that doesn't widen.
+    """
+    half: dict[ir.Value, ir.Value] = {}  # For a float32 value that a float16 one was cast up to.
+    for node in live_nodes(model):
+        floats = [x for x in operands(node) if x.dtype == _FLOAT]
+        arrays = [array for array in map(constant, floats) if array is not None]
+        if not floats or bodies(node) or not all(map(_fits_float16, arrays)):
+            continue
+        has_weights = node.op_type in _WITH_WEIGHTS and any(array.ndim > 1 for array in arrays)
+        follows = all(x in half for x in floats if x.const_value is None) and _is_tame(node)
+        if not has_weights and not (follows and len(arrays) < len(floats)):
+            continue
+        op = Builder.before(node)
+        inputs = [x if x not in floats else half.get(x) or op.cast(x, _HALF) for x in node.inputs]
+        results = op.node(node.op_type, inputs, dict(node.attributes), len(node.outputs))
+        for old, new in zip(node.outputs, results, strict=True):
+            new.dtype, new.shape = _HALF, old.shape
+            marks.move(old, new)
+            half[wide := op.cast(new, _FLOAT)] = new
+            edit.replace(old, wide)
+    edit.remove_unused(model)
+
+
+def _fits_float16(array: np.ndarray) -> bool:
+    largest, limits = np.abs(array).max(initial=0), np.finfo("float16")
+    # Below that, most of a tensor would be subnormal, and lose its digits.
+    return largest == 0 or 16 * limits.smallest_normal <= largest <= limits.max
+
+
+def _is_tame(node: ir.Node) -> bool:
+    if node.op_type == "Mul" and len(variables(node)) == 2:  # A gate, and not a square.
+        casts = [made_by(x, "Cast") for x in variables(node)]
+        return any(
+            cast and made_by(cast.inputs[0], "Sigmoid", "HardSigmoid", "Tanh") for cast in casts
+        )
+    return node.op_type in _TAME and not node.meta.get("magnified")

@@ -1,0 +1,267 @@
+"""Clearing away what stands between the ops that matter: sums of sizes, copies and repeats."""
+
+from collections import ChainMap
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph import edit, shapes
+from ..graph.builder import SMALL, Builder, evaluate
+from ..graph.values import (
+    ELEMENTWISE,
+    RESHAPES,
+    Dim,
+    bodies,
+    broadcasts_into,
+    constant,
+    dims,
+    made_by,
+    match,
+    numpy_type,
+    only_reader,
+    operands,
+    permutation,
+    scalar,
+    variables,
+)
+
+Value = ir.Value
+Known = MutableMapping[Any, Any]  # What earlier nodes compute, and where each symbol first shows.
+
+
+def simplify(model: ir.Model, share_formulas: bool) -> None:
+    """Activations that shared a step couldn't be recognised, so `share_formulas` comes after."""
+    edit.remove_unused(model)
+    while _sweep(model.graph, ChainMap(), share_formulas):
+        edit.remove_unused(model)
+
+
+def _sweep(graph: ir.Graph, outer: ChainMap[Any, Any], share_formulas: bool) -> bool:
+    known, changed = outer.new_child(), False
+    _note_symbols(graph.inputs, known)
+    for node in list(graph):
+        if node.graph is None:
+            continue
+        for body in bodies(node):
+            changed |= _sweep(body, known, share_formulas)
+        shapes.infer(node, graph.meta["opset"])
+        y = node.outputs[0]
+        if node.op_type == "Identity" and y.is_graph_output():
+            continue
+        better = _sizes_from_their_source(node, known) or _shorter(node)
+        if better is not None:
+            edit.replace(y, better)
+            _note_symbols([better], known)
+            changed = True
+        elif (key := _identity_of(node, share_formulas)) and _is_alive(twin := known.get(key)):
+            for flag in ("magnified", "exposed"):
+                twin.producer().meta[flag] = twin.producer().meta.get(flag) or node.meta.get(flag)
+            for old, new in zip(node.outputs, twin.producer().outputs, strict=True):
+                edit.replace(old, new)
+            changed = True
+        else:
+            known[key] = y
+            _note_symbols(node.outputs, known)
+    return changed
+
+
+def _is_alive(value: Any) -> bool:
+    return value is not None and (value.producer() is None or value.producer().graph is not None)
+
+
+def _note_symbols(values: Any, known: Known) -> None:
+    for value in values:
+        for size in dims(value) if value.shape is not None else ():
+            if isinstance(size, str) and not _shows(known.get(size), size):
+                known[size] = value
+
+
+def _shows(value: Any, symbol: str) -> bool:
+    return _is_alive(value) and symbol in dims(value)
+
+
+def _identity_of(node: ir.Node, share_formulas: bool) -> Any:
+    """A key that two nodes have in common if they compute the same."""
+    if bodies(node) or node.domain:
+        return None
+    is_formula = node.op_type in ELEMENTWISE and len(set(variables(node))) == 1
+    if is_formula and not share_formulas and operands(node)[0].dtype == ir.DataType.FLOAT:
+        return None
+
+    def name(value: Value | None) -> Any:
+        small = value is not None and value.const_value and value.const_value.size <= SMALL
+        array = constant(value) if small else None
+        return value if array is None else (array.dtype.str, array.shape, array.tobytes())
+
+    attributes = tuple((key, str(attribute.value)) for key, attribute in node.attributes.items())
+    return node.op_type, tuple(map(name, node.inputs)), attributes, len(node.outputs)
+
+
+def _sizes_from_their_source(node: ir.Node, known: Known) -> Value | None:
+    """Read each size off the first tensor that has it, however the model came by it."""
+    y = node.outputs[0]
+    held = y.meta.get("contents")
+    if not held or node.meta.get("at_source") or all(isinstance(n, int) for n in held):
+        return None
+    if not all(isinstance(n, int) or _shows(known.get(n), n) for n in held):
+        return None
+    op = Builder.before(node)
+
+    def size(n: Dim) -> Any:
+        axis = 0 if isinstance(n, int) else dims(known[n]).index(n)
+        return [n] if isinstance(n, int) else op.Shape(known[n], start=axis, end=axis + 1)
+
+    with op.tagging(at_source=True):
+        result = size(held[0]) if len(held) == 1 else op.Concat(*map(size, held), axis=0)
+        return op.cast(result if dims(y) else op.Squeeze(result, [0]), y.dtype)
+
+
+def _shorter(node: ir.Node) -> Value | None:
+    if (result := evaluate(node, node.graph.meta["opset"])) is not None:  # type: ignore[union-attr]
+        return result
+    if any(x.shape is None for x in (*operands(node), *node.outputs)):
+        return node.inputs[0] if node.op_type == "Identity" else None
+    rule = _RULES.get(node.op_type)
+    result = rule(node, *operands(node)) if rule else None
+    return result or (_before_broadcast(node) if node.op_type in ELEMENTWISE else None)
+
+
+def _cast(node: ir.Node, x: Value) -> Value | None:
+    wanted = node.outputs[0].dtype
+    if x.dtype == wanted:
+        return x
+    if inner := made_by(x, "Cast"):
+        source = operands(inner)[0]
+        if numpy_type(source).kind in "biu" and numpy_type(x).kind in "iu":
+            is_exact = np.can_cast(numpy_type(source), numpy_type(x))
+        else:
+            is_exact = source.dtype == ir.DataType.BOOL
+        return Builder.before(node).cast(source, wanted) if is_exact else None
+    return None
+
+
+def _with_neutral(neutral: Any, commutes: bool) -> Callable[..., Value | None]:
+    def rule(node: ir.Node, *inputs: Value) -> Value | None:
+        for x, other in (inputs, inputs[::-1])[: 1 + commutes]:
+            array = constant(other)
+            if scalar(other) == neutral and array is not None and broadcasts_into(array, x):
+                return x
+        return _bias_before_split(node, *inputs) if node.op_type == "Add" else None
+
+    return rule
+
+
+def _bias_before_split(node: ir.Node, x: Value, bias: Value) -> Value | None:
+    """EinsumDense splits its last axis into heads first, which parts a MatMul from its bias."""
+    reshape, array = made_by(x, "Reshape"), constant(bias)
+    if reshape is None or array is None or not only_reader(x) or not broadcasts_into(array, x):
+        return None
+    source = operands(reshape)[0]
+    kept = len(dims(source)) - 1
+    split = dims(x)[kept:]
+    if not made_by(source, "MatMul") or dims(x)[:kept] != dims(source)[:kept]:
+        return None
+    if array.ndim > len(split) or not all(isinstance(n, int) for n in split):
+        return None
+    op = Builder.before(node)
+    flat = np.broadcast_to(array, [int(n) for n in split]).ravel()
+    return op.node("Reshape", [op.Add(source, flat), reshape.inputs[1]], dict(reshape.attributes))[
+        0
+    ]
+
+
+def constant_target(source: Value, wanted: tuple[Dim, ...]) -> list[int] | None:
+    """A Reshape's target that needs no run-time sizes: 0 copies one, and -1 is the rest."""
+    have = dims(source)
+    target = [
+        n if isinstance(n, int) else 0 if have[axis : axis + 1] == (n,) else -1
+        for axis, n in enumerate(wanted)
+    ]
+    return None if target.count(-1) > 1 or 0 in wanted else target
+
+
+def _reshape(node: ir.Node, x: Value, *_: Value) -> Value | None:
+    wanted, op, inner = dims(node.outputs[0]), Builder.before(node), made_by(x, *RESHAPES)
+    source = operands(inner)[0] if inner and operands(inner)[0].shape is not None else x
+    if same := next((value for value in (source, x) if dims(value) == wanted), None):
+        return same
+    if node.op_type != "Reshape":
+        return None
+    found: dict[str, Value] = {}
+    # `tensordot` flattens the leading axes around its product.
+    if match(x, ("MatMul", ("Reshape", "x", "flat"), "w"), found) and found["x"].shape is not None:
+        *leading, depth = dims(found["x"]) or (1,)
+        if dims(found["w"]) == (depth, *wanted[-1:]) and tuple(leading) == wanted[:-1]:
+            return op.MatMul(found["x"], found["w"])
+    if source is not x and (target := constant_target(source, wanted)) is not None:
+        result = op.Reshape(source, target)
+    elif (
+        node.attributes.get_int("allowzero") and (target := constant_target(x, wanted)) is not None
+    ):
+        result = op.Reshape(x, target)
+    else:
+        return None
+    shapes.refine(result, wanted)
+    return result
+
+
+def _transpose(node: ir.Node, x: Value) -> Value | None:
+    perm = permutation(node)
+    if inner := made_by(x, "Transpose"):
+        combined = [permutation(inner)[axis] for axis in perm]
+        return Builder.before(node).transpose(operands(inner)[0], combined)
+    return x if perm == sorted(perm) else None
+
+
+def _expand(node: ir.Node, x: Value, shape: Value) -> Value | None:
+    return x if dims(x) == dims(node.outputs[0]) else None
+
+
+def _concatenate(node: ir.Node, *inputs: Value) -> Value | None:
+    axis = node.attributes.get_int("axis") or 0
+    parts = [x for x in inputs if dims(x)[axis] != 0] or inputs[:1]
+    if len(parts) == 1:
+        return parts[0]
+    return Builder.before(node).Concat(*parts, axis=axis) if len(parts) < len(inputs) else None
+
+
+def _pad(node: ir.Node, x: Value, widths: Value, *_: Value) -> Value | None:
+    array = constant(widths)
+    return x if array is not None and not array.any() else None
+
+
+def _before_broadcast(node: ir.Node) -> Value | None:
+    """Work on a mask or a constant before it is expanded. Often nothing needs it expanded then."""
+    for index, x in enumerate(node.inputs):
+        expand = made_by(x, "Expand")
+        if expand is None or x is None or operands(expand)[0].shape is None:
+            continue
+        small, shape = operands(expand)
+        inputs = [small if i == index else other for i, other in enumerate(node.inputs)]
+        covered = shapes.broadcast(*(dims(other) for other in inputs if other is not None))
+        is_needed = tuple(covered) != dims(node.outputs[0])
+        if not is_needed or x.dtype == ir.DataType.BOOL:
+            op = Builder.before(node)
+            op.tags = dict(node.meta)
+            result = op.node(node.op_type, inputs, dict(node.attributes))[0]
+            return op.Expand(result, shape) if is_needed else result
+    return None
+
+
+_RULES: dict[str, Callable[..., Value | None]] = {
+    "Add": _with_neutral(0, commutes=True),
+    "And": _with_neutral(True, commutes=True),
+    "Cast": _cast,
+    "Concat": _concatenate,
+    "Div": _with_neutral(1, commutes=False),
+    "Expand": _expand,
+    "Identity": lambda node, x: x,
+    "Mul": _with_neutral(1, commutes=True),
+    "Or": _with_neutral(False, commutes=True),
+    "Pad": _pad,
+    "Sub": _with_neutral(0, commutes=False),
+    "Transpose": _transpose,
+    **dict.fromkeys(RESHAPES, _reshape),
+}

@@ -1,0 +1,226 @@
+"""Cancelling the transposes around every convolution and pooling.
+
+Each transpose back to channels-last sinks through the ops that don't care about the order of
+axes, until it meets the next transpose to channels-first.
+"""
+
+import math
+from collections import Counter
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph import marks
+from ..graph.builder import Builder
+from ..graph.edit import replace, set_input
+from ..graph.values import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    axes_of,
+    constant,
+    dims,
+    live_nodes,
+    made_by,
+    only_reader,
+    operands,
+    permutation,
+    rank,
+)
+from .simplify import constant_target
+
+_ONE_AXIS = {"Concat", "LogSoftmax", "Softmax", "Split"}
+_FIRST_INPUT = {"Pad", "Shape", "Slice", "Squeeze", "Unsqueeze", *REDUCTIONS}
+
+
+def cancel_transposes(model: ir.Model) -> Counter[str]:
+    before = _count(model)
+    for node in live_nodes(model):
+        if node.op_type == "Transpose":
+            _merge(node)
+        elif node.op_type in ELEMENTWISE or node.op_type in _ONE_AXIS:
+            _sink_through_all_inputs(node)
+        elif (
+            node.op_type in _FIRST_INPUT and (source := _channels_first(node.inputs[0])) is not None
+        ):
+            _sink_through_first_input(node, source)
+    for node in live_nodes(model):
+        if node.op_type == "Transpose":
+            _absorb_into_dense(node)
+    for node in live_nodes(model):
+        if node.op_type == "Transpose":
+            _reshape_if_nothing_moves(node)
+    return +Counter({"transposes removed": before - _count(model)})
+
+
+def _count(model: ir.Model) -> int:
+    return sum(node.op_type == "Transpose" for node in model.graph.all_nodes())
+
+
+def _to_last(size: int) -> list[int]:
+    """The permutation to channels-last. Its entry for an axis is that axis, channels-first."""
+    return [0, *range(2, size), 1]
+
+
+def _channels_first(value: ir.Value | None) -> ir.Value | None:
+    """The tensor of which `value` is the channels-last transpose, if there is one."""
+    node = made_by(value, "Transpose")
+    if (
+        node is None
+        or len(permutation(node)) < 3
+        or permutation(node) != _to_last(len(permutation(node)))
+    ):
+        return None
+    return node.inputs[0]
+
+
+def _size(value: ir.Value | None) -> int:
+    """The rank of a transpose's output."""
+    node = made_by(value, "Transpose")
+    return len(permutation(node)) if node else 0
+
+
+def _transposed(op: Builder, value: ir.Value, perm: list[int]) -> ir.Value:
+    """`value` transposed, with no new node where a constant or an existing value serves."""
+    if (array := constant(value)) is not None:
+        if array.ndim:
+            array = array.reshape((1,) * (len(perm) - array.ndim) + array.shape).transpose(perm)
+            return op.value(array)
+        return value
+    if (node := made_by(value, "Transpose")) and permutation(node):
+        value, perm = operands(node)[0], [permutation(node)[axis] for axis in perm]
+    if perm == sorted(perm) or rank(value) == 0:
+        return value
+    for twin in value.consumers():
+        if twin.meta.get("placed") and twin.graph is op.graph and permutation(twin) == perm:
+            return twin.outputs[0]
+    result = op.Transpose(value, perm=perm)
+    # Only a transpose that the sweep has passed is sure to come before a later reader.
+    made = result.producer()
+    assert made is not None
+    made.meta["placed"] = True
+    return result
+
+
+def _merge(node: ir.Node) -> None:
+    if permutation(node):
+        replace(
+            node.outputs[0], _transposed(Builder.before(node), operands(node)[0], permutation(node))
+        )
+
+
+def _sink_through_all_inputs(node: ir.Node) -> None:
+    # Split's second input holds sizes, not data.
+    data = list(enumerate(node.inputs[:1] if node.op_type == "Split" else node.inputs))
+    size = max(_size(value) if _channels_first(value) else 0 for _, value in data)
+    if not size:
+        return
+    for _, value in data:
+        array = constant(value)
+        fits = array.ndim <= size if array is not None else size in (rank(value), _size(value))
+        if value is not None and not fits and rank(value) != 0:
+            return
+    op, to_first = Builder.before(node), [0, size - 1, *range(1, size - 1)]
+    for index, value in data:
+        if value is not None:
+            set_input(node, index, _transposed(op, value, to_first))
+    if node.op_type in _ONE_AXIS:
+        axis = node.attributes.get_int("axis", 0 if node.op_type == "Split" else -1)
+        node.attributes.add(ir.AttrInt64("axis", _to_last(size)[axis or 0]))
+    _transpose_outputs(node, size)
+
+
+def _sink_through_first_input(node: ir.Node, source: ir.Value) -> None:
+    size = _size(node.inputs[0])
+    moved, op = _to_last(size), Builder.before(node)
+    axes = axes_of(node)
+    spatial = set(range(1, size - 1))
+    new_size = size
+    if node.op_type == "Shape":
+        wanted = moved[node.attributes.get_int("start") : node.attributes.get_int("end")]
+        replace(node.outputs[0], op.Gather(op.Shape(source), wanted))
+        return
+    if node.op_type == "Pad" and len(node.inputs) < 4:
+        order = np.argsort(moved)
+        set_input(node, 1, op.Gather(node.inputs[1], np.concatenate([order, order + size])))
+    elif node.op_type == "Slice" and len(node.inputs) > 3:
+        if (sliced := constant(node.inputs[3])) is None:
+            return
+        set_input(node, 3, op.value(np.array(moved, sliced.dtype)[sliced]))
+    elif node.op_type == "Unsqueeze" and axes:
+        new_size = size + len(axes)
+        if not {axis % new_size for axis in axes} <= set(range(1, new_size - 1)):
+            return
+        _set_axes(node, [_to_last(new_size)[axis] for axis in axes])
+    elif (node.op_type in REDUCTIONS or node.op_type == "Squeeze") and axes:
+        chosen = {axis % size for axis in axes}
+        if node.op_type == "Squeeze" or not node.attributes.get_int("keepdims", 1):
+            if not chosen <= spatial:
+                return
+            new_size = size - len(chosen)
+        if node.op_type == "ReduceMean" and chosen == spatial and source.dtype == ir.DataType.FLOAT:
+            # This op stays in onnxruntime's blocked layout, and ReduceMean doesn't.
+            pooled = op.GlobalAveragePool(source)
+            last = op.Flatten(pooled) if new_size == 2 else _transposed(op, pooled, moved)
+            replace(node.outputs[0], last)
+            return
+        _set_axes(node, [moved[axis] for axis in axes])
+    else:
+        return
+    set_input(node, 0, source)
+    _transpose_outputs(node, new_size)
+
+
+def _set_axes(node: ir.Node, axes: list[int]) -> None:
+    if "axes" in node.attributes:  # Reductions before opset 18.
+        node.attributes.add(ir.AttrInt64s("axes", axes))
+    else:
+        set_input(node, 1, Builder.before(node).value(np.array(axes, "int64")))
+
+
+def _transpose_outputs(node: ir.Node, size: int) -> None:
+    """`node` now computes channels-first: hand its readers channels-last, as they expect."""
+    assert node.graph is not None
+    for output in node.outputs if size > 2 else ():
+        back = ir.node("Transpose", [None], {"perm": _to_last(size)})
+        result = back.outputs[0]
+        result.type, result.shape = output.type, output.shape
+        node.graph.insert_after(node, back)
+        back.meta.update(placed=True, layer=node.meta.get("layer"))
+        marks.move(output, result)
+        output.replace_all_uses_with(result, replace_graph_outputs=True)
+        back.replace_input_with(0, output)
+        if output.shape is not None:
+            output.shape = ir.Shape([output.shape[int(a)] for a in np.argsort(_to_last(size))])
+
+
+def _absorb_into_dense(node: ir.Node) -> None:
+    """Flatten and then Dense can read channels-first, with the rows of the kernel reordered."""
+    reshape = only_reader(node.outputs[0])
+    if _channels_first(node.outputs[0]) is None or reshape is None or reshape.op_type != "Reshape":
+        return
+    dense, shape = only_reader(reshape.outputs[0]), node.outputs[0].shape
+    if dense is None or dense.op_type != "MatMul" or rank(reshape.outputs[0]) != 2 or not shape:
+        return
+    kernel, sizes = constant(dense.inputs[1]), [n for n in shape[1:] if isinstance(n, int)]
+    if kernel is None or kernel.ndim != 2 or only_reader(operands(dense)[1]) is None:
+        return
+    if (
+        len(sizes) == len(shape) - 1
+        and dims(reshape.outputs[0])[1] == len(kernel)
+        and math.prod(sizes) == len(kernel)
+    ):
+        op = Builder.before(dense)
+        rows = np.moveaxis(kernel.reshape(*sizes, -1), -2, 0).reshape(kernel.shape)
+        set_input(dense, 1, op.value(rows))
+        set_input(dense, 0, op.Flatten(node.inputs[0]))
+
+
+def _reshape_if_nothing_moves(node: ir.Node) -> None:
+    """A transpose that only moves axes of size 1 leaves the data where it is."""
+    shape, perm = operands(node)[0].shape, permutation(node)
+    if shape is None or not perm:
+        return
+    real = [axis for axis in perm if shape[axis] != 1]
+    target = constant_target(operands(node)[0], dims(node.outputs[0]))
+    if real == sorted(real) and target is not None:
+        replace(node.outputs[0], Builder.before(node).Reshape(node.inputs[0], target))

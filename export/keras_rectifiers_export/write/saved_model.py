@@ -1,0 +1,49 @@
+"""Writing a model as a TensorFlow SavedModel."""
+
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from keras import tree
+
+from ..capture import Capture, tensor_spec
+from ..capture.record import foreign_ops
+from ..capture.signature import identifiers
+from ..capture.trace import Trace, ours, place
+from ..errors import ExportError, gist
+
+
+def require_portable(trace: Trace) -> None:
+    """The check runs in this process, where such ops would work."""
+    found = {op.layer: op for op in reversed(foreign_ops(trace.graph))}
+    reasons = [
+        f"There is a call back into Python in {place(layer)}. Write that step with keras.ops."
+        if "PyFunc" in op.type
+        else f"The op {op.type} in {place(layer)} comes from an add-on. Do that step before the "
+        "model: for a keras-hub task, pass sample=model.preprocessor(texts)."
+        for layer, op in found.items()
+    ]
+    if reasons:
+        raise ExportError(" ".join(["No other process could run this SavedModel.", *reasons]))
+
+
+def save(capture: Capture, trace: Trace, folder: Path) -> None:
+    """Save `serve`, nested as the model is, and `serving_default`, flat and by name."""
+    inputs, output_names = capture.signature.inputs, capture.output_names(trace)
+    names = identifiers([spec.name for spec in inputs])
+    specs = [tensor_spec(spec, name) for spec, name in zip(inputs, names, strict=True)]
+    with capture.traceable() as predict:
+
+        def serving_default(*flat: Any) -> dict[str, Any]:
+            return dict(zip(output_names, tree.flatten(predict(*flat)), strict=True))
+
+        module = tf.Module()
+        module.serve = ours(lambda x: predict(*tree.flatten(x)), [capture.signature.pack(specs)])
+        signature = ours(serving_default, specs).get_concrete_function()
+        module.weights, module.tables = list(signature.variables), capture.tables()
+        # The file is for serving, and a gradient function only makes loading warn.
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        try:
+            tf.saved_model.save(module, str(folder), signature, options)
+        except Exception as error:
+            raise ExportError(f"TensorFlow can't save the model: {gist(error)}") from error
