@@ -53,6 +53,8 @@ def test_the_same_as_bare_ops(path):
         lambda x: ops.depthwise_conv(x, kernel, dilation_rate=2),
         lambda x: ops.conv_transpose(x, kernel, 4, "same"),
         lambda x: ops.conv_transpose(x, kernel, 3, "valid"),
+        lambda x: tf.nn.local_response_normalization(x, 1),
+        lambda x: tf.image.extract_patches(x, [1, 2, 3, 1], [1, 2, 4, 1], [1, 2, 1, 1], "SAME"),
         lambda x: tf.nn.conv2d(x, kernel, 2, [[0, 0], [1, 2], [0, 3], [0, 0]]),
     ]
     model = side_by_side(list(map(Step, steps)), normal(1, 9, 10, 2), (1, 2))

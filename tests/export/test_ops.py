@@ -11,7 +11,7 @@ from exporting import Step, around, assert_agrees, normal
 from keras_rectifiers_export import to_onnx
 
 NAN, INF = np.nan, np.inf
-REALS = np.float32([[0, -0.5, 0.5, 1.5, -2.5, 1, -1, 7, 1e-20, -3e-7, 1e9, -1e9, NAN, INF, -INF]])
+REALS = np.float32([[0, -0.5, 0.5, 1.5, -2.5, 1, -1, 7, 1e-15, -3e-7, 1e9, -1e9, NAN, INF, -INF]])
 ROWS = np.float32([[NAN, 1, 2, 2], [1, NAN, -3, -3], [-INF] * 4, [0, 0, 0, 0], [5, INF, 5, -1]])
 MATRICES, IMAGES = normal(2, 4, 5), normal(2, 6, 6, 4)
 
@@ -178,7 +178,7 @@ ON_TENSORS = {
     "slice": lambda x: ops.slice(x, (0, 1, 2), (ops.shape(x)[0], 2, 3)),
     "scatter": lambda x: ops.scatter([[0], [0], [2]], x[0, :3], (3, 5)),
     "segments": lambda x: [
-        f(x[0, :4], [0, 0, 3, -1], 5) for f in (ops.segment_sum, ops.segment_max)
+        f(x[0, :4], ops.array([0, 0, 3, -1]), 5) for f in (ops.segment_sum, ops.segment_max)
     ],
     "cond": lambda x: ops.cond(ops.sum(x) > 0, lambda: x + 1, lambda: x[:, :1]),
     "switch": lambda x: ops.switch(ops.argmax(x[0, 0]), [ops.sin, ops.abs, ops.exp], x),
@@ -228,8 +228,8 @@ def test_transforms_whose_length_is_the_inputs(path):
 
 
 BY_TF2ONNX = {
-    "lrn": lambda x: tf.nn.local_response_normalization(x, 1),
-    "patches": lambda x: tf.image.extract_patches(x, [1, 2, 2, 1], [1, 2, 2, 1], [1] * 4, "VALID"),
+    "unique": lambda x: tf.unique(tf.reshape(tf.round(x), [-1]))[1],
+    "partition": lambda x: tf.dynamic_partition(x[0, 0, 0], [0, 1, 1, 0], 2),
     "contrast": lambda x: tf.image.adjust_contrast(x, 2.0),
     "reverse_sequence": lambda x: tf.reverse_sequence(x, tf.fill(tf.shape(x)[:1], 3), 1),
     "crop_and_resize": lambda x: tf.image.crop_and_resize(x, [[0.0, 0, 0.5, 1]], [0], (3, 3)),

@@ -40,7 +40,9 @@ def lookup(kind, mode, **options):
     "options", [{}, {"mask_token": "<pad>"}, {"max_tokens": 9, "pad_to_max_tokens": True}]
 )
 def test_string_lookup(mode, options, path):
-    model = around(lookup(layers.StringLookup, mode, **options), WORDS, free=[1])
+    model = around(
+        lookup(layers.StringLookup, mode, **options), WORDS, free=[] if mode == "one_hot" else [1]
+    )
     to_onnx(model, path, opset=17)
     assert_agrees(path, model, WORDS)
 
@@ -115,7 +117,6 @@ def strip_tags(x):
         {"output_mode": "count", "max_tokens": 50, "pad_to_max_tokens": True},
         {"output_mode": "tf_idf"},
     ],
-    ids=str,
 )
 def test_text_vectorization(options, path):
     layer = layers.TextVectorization(**options)

@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 import keras_rectifiers as kr
-from exporting import Step, around, assert_agrees, chain, normal, ops_in, trained
+from exporting import around, assert_agrees, chain, normal, ops_in, trained
 from keras_rectifiers_export import to_onnx, to_saved_model
 
 MASKS = np.array(list(itertools.product((False, True), repeat=5)))
@@ -134,7 +134,7 @@ def test_a_subclass_is_traced(path):
     [
         lambda: layers.Dense(2),
         lambda: keras.Sequential([layers.Reshape((3, 1)), layers.GRU(2)]),
-        lambda: Step(lambda x: x - keras.ops.mean(x, 0)),
+        lambda: layers.Lambda(lambda x: x - keras.ops.mean(x, 0)),
     ],
     ids=["dense", "model", "across the batch"],
 )

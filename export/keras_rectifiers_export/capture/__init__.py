@@ -64,9 +64,12 @@ class Capture:
         try:
             return self._trace(self.signature.inputs, {**any_size.RULES, **(rules or {})})
         except Rejected as error:
+            why = gist(error)
+            if isinstance(error.__cause__, tf.errors.OperatorNotAllowedInGraphError):
+                why = "its Python code branches on, or loops over, a size or a value that isn't known."
             raise ExportError(
                 f"Keras can't trace {place(self._tracer.failed_in)} for "
-                f"{', '.join(map(str, self.signature.inputs))}: {gist(error)} If the model needs "
+                f"{', '.join(map(str, self.signature.inputs))}: {why} If the model needs "
                 "fixed sizes, pass them in input_signature (--input on the command line)."
             ) from error.__cause__
 

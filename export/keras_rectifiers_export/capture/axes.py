@@ -50,35 +50,41 @@ def smallest_accepted(inputs: Sequence[TensorInfo], attempt: Attempt) -> dict[st
 def tie(inputs: Sequence[TensorInfo], base: Sizes, attempt: Attempt) -> list[TensorInfo]:
     """`inputs`, with one name for the axes whose size Keras only lets change together."""
     waiting, renamed = names(inputs), {}
-
-    def progress(group: Sequence[str]) -> float:
-        # Some models need multiples of the size, and others have a longest length.
-        best = -1.0
-        for size in (base[group[0]] * 2, base[group[0]] // 2):
-            if size > 1 and best < math.inf:  # A size of 1 would broadcast.
-                best = max(best, attempt({**base, **dict.fromkeys(group, size)}))
-        return best
-
     while len(waiting) > 1:
-        group = [waiting.pop(0)]
-        peers = [name for name in waiting if base[name] == base[group[0]]]
-        reached = progress(group) if peers else math.inf
-        while reached < math.inf and peers:
-            gains = ((name, progress([*group, name])) for name in peers)
-            helper, reached = next((gain for gain in gains if gain[1] > reached), (None, reached))
-            if helper is None:  # One op, such as a concatenation, needs several of them at once.
-                group += peers
-                reached = progress(group)
-                for name in peers if reached == math.inf else ():
-                    if progress([other for other in group if other != name]) == math.inf:
-                        group.remove(name)
+        first = waiting.pop(0)
+        peers = [name for name in waiting if base[name] == base[first]]
+        # A mask may be too long and not too short, and a model may have a longest length.
+        for size in (base[first] * 2, base[first] // 2) if peers else ():
+            # A size of 1 would broadcast.
+            if size > 1 and (group := _needed_with(first, peers, size, base, attempt)):
+                renamed |= dict.fromkeys(group, first)
+                waiting = [name for name in waiting if name not in group]
                 break
-            group.append(helper)
-            peers.remove(helper)
-        if reached == math.inf:
-            renamed |= dict.fromkeys(group, group[0])
-            waiting = [name for name in waiting if name not in group]
     return [
         dataclasses.replace(spec, shape=tuple(renamed.get(str(n), n) for n in spec.shape))
         for spec in inputs
     ]
+
+
+def _needed_with(
+    first: str, peers: list[str], size: int, base: Sizes, attempt: Attempt
+) -> list[str]:
+    """The peers that must take this size too for `first` to have it."""
+
+    def progress(group: Sequence[str]) -> float:
+        return attempt({**base, **dict.fromkeys((first, *group), size)})
+
+    reached, group = progress([]), list[str]()
+    if reached == math.inf or progress(peers) < math.inf:
+        return []
+    while reached < math.inf:
+        gains = ((name, progress([*group, name])) for name in peers if name not in group)
+        helper, reached = next((gain for gain in gains if gain[1] > reached), ("", reached))
+        if not helper:  # One op, such as a concatenation, needs several of them at once.
+            group = list(peers)
+            for name in peers:
+                if progress([other for other in group if other != name]) == math.inf:
+                    group.remove(name)
+            break
+        group.append(helper)
+    return group

@@ -3,6 +3,7 @@
 Keras 3's own reader stops at settings that it has dropped, and gives others a new meaning.
 """
 
+import functools
 import inspect
 import json
 import operator
@@ -21,15 +22,24 @@ from keras_rectifiers import inspection
 from ..errors import gist
 
 _MODELS = ("Functional", "Model", "Sequential")
+_MERGES = ("Add", "Average", "Concatenate", "Maximum", "Minimum", "Multiply", "Subtract")
 _MODEL_SETTINGS = ("batch_input_shape", "input_shape")
 # These only matter in training, or were stored without ever being used.
 _TRAINING_ENDINGS = ("_constraint", "_initializer", "_regularizer")
 _UNUSED = {"implementation", "input_length", "key_shape", "query_shape", "value_shape", "module"}
 _UNUSED |= {"function_type", "output_shape_module", "output_shape_type", "renorm_clipping", "fused"}
-_UNUSED |= {"renorm_momentum", "unit_forget_bias", "synchronized", "autocast", "seed"}
+_UNUSED |= {
+    "renorm_momentum",
+    "unit_forget_bias",
+    "synchronized",
+    "autocast",
+    "seed",
+    "noise_shape",
+}
+_UNUSED |= {"trainable"}
 # Keras 3 has no such settings, so they are read only with these values.
 _ONLY = {"groups": 1, "ragged": False, "renorm": False, "sparse": False, "time_major": False}
-_ONLY |= {"virtual_batch_size": None, "adjustment": None, "use_bias": True}
+_ONLY |= {"virtual_batch_size": None, "adjustment": None, "use_bias": True, "unroll": False}
 # Their state isn't in their config and plain weights.
 _UNREADABLE = ("IntegerLookup", "StringLookup", "TextVectorization", "TensorFlowOpLayer")
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -98,6 +108,32 @@ def _decode(item: dict[str, Any]) -> Any:
     return Ellipsis if kind == "__ellipsis__" else item
 
 
+def _without_mask(x: Any) -> Any:
+    return tf.reshape(x, tf.shape(x))  # The mask is an attribute of the tensor that came in.
+
+
+class _Merge(layers.Layer):
+    """Keras 2 merged masked steps like any others, and kept a step only if every mask did."""
+
+    def __init__(self, merge: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.merge, self.supports_masking = merge, True
+
+    def call(self, inputs: list[Any]) -> Any:
+        return self.merge(list(map(_without_mask, inputs)))
+
+    def compute_mask(self, inputs: list[Any], masks: list[Any]) -> Any:
+        if all(mask is None for mask in masks):
+            return None
+        count = len(inputs[0].shape)
+        if (axis := getattr(self.merge, "axis", -1) % count) == count - 1:
+            return functools.reduce(ops.logical_and, (m for m in masks if m is not None))
+        pairs = zip(inputs, masks, strict=True)
+        return ops.concatenate(
+            [ops.ones_like(x[..., 0], "bool") if m is None else m for x, m in pairs], axis
+        )
+
+
 class _TensorFlowOp(layers.Layer):
     """A TensorFlow function that Keras 2 let a functional model call directly."""
 
@@ -147,6 +183,8 @@ class _Reader:
         name = self.name(config.get("name", kind))
         if kind in ("TFOpLambda", "SlicingOpLambda"):
             return _TensorFlowOp(config["function"], name=name)
+        if kind == "Identity":
+            return layers.Lambda(_without_mask, name=name)
         if kind == "ThresholdedReLU":
             return layers.ReLU(threshold=config["theta"], name=name)
         cls = self.custom.get(kind) or getattr(layers, kind, None)
@@ -160,12 +198,18 @@ class _Reader:
         try:
             if kind in self.custom:
                 return cls.from_config(settings)
-            return cls(**self._modernized(cls, settings))
+            layer = cls(**self._modernized(cls, settings))
         except (TypeError, ValueError) as error:
             raise Unreadable(f"Keras 3 can't make the layer {name!r}: {gist(error)}") from error
+        if isinstance(layer, layers.RNN | layers.Bidirectional | layers.TimeDistributed):
+            layer.supports_masking = True  # Keras 3.16's drop the mask, and Keras 2's passed it on.
+        layer.trainable = config.get("trainable", True)
+        if isinstance(layer, layers.Normalization | layers.Rescaling):
+            layer.supports_masking = False
+        return _Merge(layer, name=name) if kind in _MERGES else layer
 
     def _modernized(self, cls: type, config: dict[str, Any]) -> dict[str, Any]:
-        accepted = {*inspect.signature(cls.__init__).parameters, "dtype", "name", "trainable"}  # type: ignore[misc]
+        accepted = {*inspect.signature(cls.__init__).parameters, "dtype", "name"}  # type: ignore[misc]
         if issubclass(cls, layers.RNN):
             accepted |= {"zero_output_for_mask"}
         if cls is layers.LeakyReLU:

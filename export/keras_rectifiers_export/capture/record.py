@@ -44,7 +44,7 @@ class Op:
     def reads(self) -> Iterator[Tensor]:
         yield from self.inputs
         for assertion in self.after:
-            yield from assertion.reads()
+            yield assertion.inputs[0]
 
 
 @dataclass(frozen=True, eq=False)

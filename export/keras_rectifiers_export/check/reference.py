@@ -21,6 +21,7 @@ _INPUT_ELEMENTS_PER_GENERATED_BATCH = 2**13
 # A case's work is the number of values that its layers give.
 MODEST_WORK = 2**23
 _MOST_WORK = 2**28
+_MOST_UNROLLED_OPS = 3000
 _LONG = 301
 
 
@@ -71,7 +72,8 @@ class Reference:
             )
         ]
         self._row_work = max(work_of(single), 1)
-        self.cases += filter(None, self._generate())
+        for case in filter(None, self._generate()):
+            self.cases.append(case)
         if not self.cases:
             raise needs_a_sample(self._rejection)
         self.output_names = capture.output_names(self.cases[0].trace)
@@ -168,8 +170,12 @@ class Reference:
                     for s in (sized(team, odd), sized(team, None, 2), sized(team, size - 1))
                 ],
             )
-            long = (_LONG, 256, 128, 64) if size < 200 else (size + 1, 150)
-            yield label, [sized(team, n) for n in long if n * self._row_work <= _MOST_WORK * size]
+            # A Python loop over the axis makes the trace itself grow.
+            counts = [len(case.trace.graph.ops) for case in self.cases]
+            per_step = (max(counts, default=0) - min(counts, default=0)) / size
+            long = (_LONG, 256, 128, 64, 32) if size < 200 else (size + 1, 150)
+            affordable = (n for n in long if n * self._row_work <= _MOST_WORK * size)
+            yield label, [sized(team, n) for n in affordable if n * per_step <= _MOST_UNROLLED_OPS]
         if names:
             for first, second in ((2, 3), (7, 6)):
                 yield (

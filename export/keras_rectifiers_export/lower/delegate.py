@@ -73,6 +73,9 @@ def _convert(node: Op, inputs: Sequence[ir.Value], opset: int) -> onnx.ModelProt
         outputs = [tf.identity(y).name for y in made.outputs]
     names = [x.name for x in tensors if x.op.type == "Placeholder"]
     converted = tfonnx.process_tf_graph(graph, opset=opset, input_names=names, output_names=outputs)
-    if any(step.name == "op" and not step.need_skip() for step in converted.get_nodes()):
+    if not all(
+        step.is_graph_input() or step.is_const() or onnx.defs.has(step.type)
+        for step in converted.get_nodes()
+    ):
         raise NotImplementedError
     return converted.make_model("")

@@ -12,6 +12,7 @@ from ..graph.values import (
     live_nodes,
     made_by,
     match,
+    may_hold_nan,
     only_reader,
     operands,
     scalar,
@@ -25,7 +26,6 @@ _LARGEST_FILL = -1e9  # A fill that Softmax turns into exactly 0 beside any real
 
 def add_masks(model: ir.Model) -> Counter[str]:
     done: Counter[str] = Counter()
-    doubtful = _may_hold_nan(model)
     for softmax in live_nodes(model, "Softmax"):
         masked, found = operands(softmax)[0], dict[str, ir.Value]()
         if masked.dtype != ir.DataType.FLOAT or not only_reader(masked):
@@ -40,7 +40,7 @@ def add_masks(model: ir.Model) -> Counter[str]:
             continue
         # A Where also hides a NaN, unless that reaches the output through the values anyway.
         weights = zeroing.outputs[0] if zeroing else shares
-        if logits in doubtful and not _attends_to_itself(logits, weights):
+        if may_hold_nan(logits) and not _attends_to_itself(logits, weights):
             continue
         op = Builder.before(masked.producer())
         marks.forget(masked)
@@ -50,19 +50,6 @@ def add_masks(model: ir.Model) -> Counter[str]:
             edit.replace(weights, op.Mul(shares, op.cast(keep, "float32")))
         done["attention masks added"] += 1
     return done
-
-
-def _may_hold_nan(model: ir.Model) -> set[ir.Value]:
-    """The values that a float input, a logarithm or control flow leads to."""
-    found = {x for graph in model.graphs() for x in graph.inputs if _is_float(x)}
-    for node in live_nodes(model):
-        if node.op_type in ("Log", "Loop", "If") or not found.isdisjoint(operands(node)):
-            found.update(filter(_is_float, node.outputs))
-    return found
-
-
-def _is_float(value: ir.Value) -> bool:
-    return value.dtype is not None and value.dtype.is_floating_point()
 
 
 def _projected_from(value: ir.Value) -> ir.Value:

@@ -18,6 +18,7 @@ import keras_rectifiers as kr
 from ...capture import keras2
 from ...capture.trace import Declined
 from ...graph.builder import Builder
+from ...graph.values import may_hold_nan
 from ..table import stand_in
 
 Value = ir.Value
@@ -171,7 +172,7 @@ def _emit(
     state: Sequence[Value],
     mask: Value | None,
 ) -> list[Value]:
-    way, lengths = ways[0], None
+    way, lengths, given = ways[0], None, x
     if mask is not None:
         real = op.cast(mask, "int32")
         _, order = op.node("TopK", [real, op.Shape(mask, start=1)], {"axis": 1}, 2)
@@ -192,17 +193,48 @@ def _emit(
             output = _masked(op, way, output, mask, lengths)
             if state:  # For a row that is all padding, the op gives zeros.
                 empty = op.Unsqueeze(op.Equal(lengths, 0), [1])
-                given = state[index * way.states :]
-                states = [op.Where(empty, s, y) for s, y in zip(given, states, strict=False)]
+                own = state[index * way.states :]
+                states = [op.Where(empty, s, y) for s, y in zip(own, states, strict=False)]
+        if way.op_type != "RNN" and any(map(may_hold_nan, (given, *state))):
+            own = state[index * way.states : (index + 1) * way.states]
+            output, states = _with_nan(op, way, given, own, mask, output, states)
         results += [output, *states]
     return results
+
+
+def _with_nan(
+    op: Builder,
+    way: _Way,
+    x: Value,
+    first: Sequence[Value],
+    mask: Value | None,
+    output: Value,
+    states: list[Value],
+) -> tuple[Value, list[Value]]:
+    """onnxruntime's LSTM and GRU clip NaN to a number. This adds it back, and 0 where none came."""
+
+    def found(value: Value, *axes: int) -> Value:
+        return op.reduce("Sum", op.Clip(value, 0, 0), axes, keep=True)
+
+    steps = found(x, 2) if mask is None else op.Where(op.Unsqueeze(mask, [2]), found(x, 2), 0)
+    for state in first:
+        steps = op.Add(steps, op.Unsqueeze(found(state, 1), [1]))
+    total = op.reduce("Sum", steps, [1])
+    so_far = op.CumSum(steps, 1, reverse=int(way.backwards)) if way.sequences else total
+    if mask is not None and way.zero_if_masked:
+        shown = op.Unsqueeze(mask, [2]) if way.sequences else _last_step(op, way, mask)
+        so_far = op.Where(shown, so_far, 0)
+    return op.Add(output, so_far), [op.Add(state, total) for state in states]
+
+
+def _last_step(op: Builder, way: _Way, mask: Value) -> Value:
+    return op.Gather(mask, [0 if way.backwards else -1], axis=1)
 
 
 def _masked(op: Builder, way: _Way, output: Value, mask: Value, lengths: Value) -> Value:
     """At a masked step Keras repeats the output before it, or gives zeros."""
     if not way.sequences:
-        last = op.Gather(mask, [0 if way.backwards else -1], axis=1)
-        return op.Where(last, output, 0) if way.zero_if_masked else output
+        return op.Where(_last_step(op, way, mask), output, 0) if way.zero_if_masked else output
     real = op.cast(mask, "int64")
     if way.backwards:
         places = op.CumSum(real, 1, exclusive=1)

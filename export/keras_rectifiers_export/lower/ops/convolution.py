@@ -1,5 +1,6 @@
 """Convolutions and pooling. ONNX has the channels first, so each stands between two transposes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ...capture.record import Op
-from ...graph.builder import Builder
+from ...graph.builder import END, Builder
 from ...graph.values import dims, numpy_type, scalar
 from ..table import handles
 
@@ -159,3 +160,32 @@ def _pool(op: Builder, node: Op, x: Value) -> Value:
         ones = op.fill(1, numpy_type(x), 1, 1, op.Shape(x, start=2))
         y = op.Div(*(op.AveragePool(_pad_spatial(op, z, widths), **settings) for z in (x, ones)))
     return op.move_axis(y, 1, -1) if _is_last(node) else y
+
+
+@handles("ExtractImagePatches")
+def _patches(op: Builder, node: Op, x: Value) -> Value:
+    window, strides, rates = (node.attrs[name][1:3] for name in ("ksizes", "strides", "rates"))
+    reach = [(k - 1) * rate + 1 for k, rate in zip(window, rates, strict=True)]
+    if node.attrs["padding"] == "SAME":
+        first = op.move_axis(x, -1, 1)
+        x = op.move_axis(_pad_spatial(op, first, _same_widths(op, first, reach, strides)), 1, -1)
+
+    def taps(x: Value, axis: int) -> list[Value]:
+        starts = range(0, reach[axis], rates[axis])
+        stops = (start + 1 - reach[axis] or END for start in starts)
+        return [
+            op.cut(x, axis + 1, *bounds, strides[axis])
+            for bounds in zip(starts, stops, strict=True)
+        ]
+
+    return op.Concat(*(pixel for row in taps(x, 0) for pixel in taps(row, 1)), axis=3)
+
+
+@handles("LRN")
+def _local_response(op: Builder, node: Op, x: Value) -> Value:
+    """onnxruntime's op keeps a running sum, which a large neighbour leaves inexact."""
+    reach, channels = node.attrs["depth_radius"], int(dims(x)[3])
+    squares = op.Pad(op.Mul(x, x), [0, 0, 0, reach] * 2)
+    near = (op.cut(squares, 3, start, start + channels) for start in range(2 * reach + 1))
+    total = op.Add(op.Mul(functools.reduce(op.Add, near), node.attrs["alpha"]), node.attrs["bias"])
+    return op.Mul(x, op.Pow(total, -node.attrs["beta"]))
