@@ -75,6 +75,8 @@ class Layers:
                     allowed += self._policy.explicit_allowance(expected.dtype.name, scale)
                 actual = view.arrange(actual, expected.shape)
                 differences.append(Difference(tensor, expected, actual, allowed, view.pick))
+                if is_float(expected):  # A NaN only has to be there by the outputs.
+                    differences[-1].keep(~np.isnan(differences[-1].expected))
 
         with np.errstate(all="ignore"):
             replay(case.trace.graph, case.inputs, watch=watch)

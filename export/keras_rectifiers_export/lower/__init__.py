@@ -33,7 +33,7 @@ def lower(trace: Trace, inputs: Sequence[TensorInfo], opset: int) -> ir.Model:
     lowering.refuse_if_blocked()
     for tap, tensor in trace.taps.items():
         if isinstance(value := lowering.values.get(tensor), ir.Value) and value.producer():
-            marks.of(value).append(View(str(tap)))
+            marks.of(value.meta.get("without_nan", value)).append(View(str(tap)))
     for result in results:
         graph.append(identity := ir.node("Identity", [result]))
         identity.outputs[0].type, identity.outputs[0].shape = result.type, result.shape

@@ -10,6 +10,7 @@ from .activations import rewrite_activations
 from .attention import add_masks
 from .channel_rules import rewrite_per_channel
 from .excitation import keep_gates_blocked
+from .first_convolution import read_photos_in_place
 from .folding import fold_affine
 from .missing_ops import spell_out
 from .norms import centre_raw_inputs, recognize_norms
@@ -35,6 +36,7 @@ def optimize(model: ir.Model, optimize_for: str) -> dict[str, int]:
     done += fold_padding(model)
     if cpu:
         done += keep_gates_blocked(model)
+        done += read_photos_in_place(model)
     centre_raw_inputs(model)
     simplify(model, share_formulas=True)
     edit.remove_unused(model)

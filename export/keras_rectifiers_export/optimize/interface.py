@@ -13,6 +13,7 @@ from ..graph.builder import Builder
 from ..graph.values import bodies, constant, dims, made_by, operands
 from ..report import TensorInfo
 
+_RECURRENT = ("GRU", "LSTM", "RNN")
 _DOMAINS = {"ai.onnx.ml": 2, "com.microsoft": 1}
 
 
@@ -60,7 +61,12 @@ def finish(
     values = (*model.graph.inputs, *model.graph.outputs)
     interface = dict(zip(values, (*inputs, *outputs), strict=True))
     _name(model, {value: spec.name for value, spec in interface.items()}, layer_paths)
-    views = {str(y.name): marks.of(y) for node in model.graph for y in node.outputs if marks.of(y)}
+    views = {
+        str(y.name): marks.of(y)
+        for node in model.graph
+        for y in node.outputs
+        if y.name and marks.of(y)
+    }
     model.metadata_props[layer_map.KEY] = layer_map.dumps(fingerprint, views)
     for value, spec in interface.items():
         value.shape = ir.Shape(spec.shape)
@@ -139,7 +145,9 @@ def _name(model: ir.Model, given: Mapping[ir.Value, str], layer_paths: Sequence[
             taps = [view.tap.split(":") for view in marks.of(value)]
             owners = [layer_paths[int(tap[0])] for tap in taps if tap[1] == "output"]
             stem = (layer if layer in owners else owners[0]) if owners else f"{node.name}/output"
-            value.name = given.get(value) or free(str(stem))
+            # A recurrent op skips the work of an output that has no name.
+            is_idle = node.op_type in _RECURRENT and not (value.uses() or value.is_graph_output())
+            value.name = "" if is_idle else given.get(value) or free(str(stem))
             if not value.is_graph_output():
                 value.type = value.shape = None  # Runtimes infer these again.
 

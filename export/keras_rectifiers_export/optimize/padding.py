@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from ..graph import edit
 from ..graph.builder import Builder
-from ..graph.values import constant, live_nodes, made_by, numpy_type, operands, scalar
+from ..graph.values import constant, live_nodes, made_by, numpy_type, operands, permutation, scalar
 
 
 def fold_padding(model: ir.Model) -> Counter[str]:
     done: Counter[str] = Counter()
     for node in live_nodes(model, "Conv", "MaxPool", "AveragePool"):
+        _pad_after_transposing(node)
         cast = made_by(node.inputs[0], "Cast")
         pad = made_by((cast or node).inputs[0], "Pad")
         if pad is None or (widths := constant(pad.inputs[1])) is None:
@@ -39,3 +40,13 @@ def fold_padding(model: ir.Model) -> Counter[str]:
             zero = op.value(-0.0, numpy_type(padded))
             edit.replace(padded, op.Pad(op.cast(x, padded.dtype), widths, zero))
     return done
+
+
+def _pad_after_transposing(node: ir.Node) -> None:
+    """A model's input is padded while its channels are still last."""
+    transpose = made_by(node.inputs[0], "Transpose")
+    if transpose and (pad := made_by(transpose.inputs[0], "Pad")):
+        op, perm = Builder.before(transpose), permutation(transpose)
+        widths = op.Gather(pad.inputs[1], perm + [axis + len(perm) for axis in perm])
+        moved = op.Pad(op.transpose(operands(pad)[0], perm), widths, *pad.inputs[2:])
+        edit.replace(transpose.outputs[0], moved)

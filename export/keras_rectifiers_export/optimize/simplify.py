@@ -23,6 +23,7 @@ from ..graph.values import (
     only_reader,
     operands,
     permutation,
+    rank,
     scalar,
     variables,
 )
@@ -189,6 +190,8 @@ def _reshape(node: ir.Node, x: Value, *_: Value) -> Value | None:
         return same
     if node.op_type != "Reshape":
         return None
+    if (joined := _joined_directly(op, x, wanted)) is not None:
+        return joined
     found: dict[str, Value] = {}
     # `tensordot` flattens the leading axes around its product.
     if match(x, ("MatMul", ("Reshape", "x", "flat"), "w"), found) and found["x"].shape is not None:
@@ -207,11 +210,31 @@ def _reshape(node: ir.Node, x: Value, *_: Value) -> Value | None:
     return result
 
 
+def _joined_directly(op: Builder, x: Value, wanted: tuple[Dim, ...]) -> Value | None:
+    """Stacking along a new axis, and merging that with the last, is a concatenation."""
+    stack, count = made_by(x, "Concat"), len(wanted)
+    if stack is None or len(dims(x)) != count + 1 or dims(x)[:-2] != wanted[:-1]:
+        return None
+    parts = [operands(node)[0] for part in stack.inputs if (node := made_by(part, "Unsqueeze"))]
+    fits = len(parts) == len(stack.inputs) == dims(x)[-2]
+    fits = fits and all(
+        part.shape is not None and dims(part) == (*wanted[:-1], dims(x)[-1]) for part in parts
+    )
+    is_new_axis = (stack.attributes.get_int("axis") or 0) % (count + 1) == count - 1
+    return op.Concat(*parts, axis=-1) if fits and is_new_axis else None
+
+
 def _transpose(node: ir.Node, x: Value) -> Value | None:
     perm = permutation(node)
     if inner := made_by(x, "Transpose"):
         combined = [permutation(inner)[axis] for axis in perm]
         return Builder.before(node).transpose(operands(inner)[0], combined)
+    product, count = made_by(x, "MatMul"), len(perm)
+    if product and perm == [*range(count - 2), count - 1, count - 2] and only_reader(x):
+        # (AB)ᵀ is BᵀAᵀ, which costs nothing if both are transposed already, as in attention.
+        if all(made_by(side, "Transpose") and rank(side) == count for side in product.inputs):
+            op = Builder.before(node)
+            return op.MatMul(*(op.transpose(side, perm) for side in operands(product)[::-1]))
     return x if perm == sorted(perm) else None
 
 

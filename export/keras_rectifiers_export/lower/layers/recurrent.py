@@ -18,7 +18,7 @@ import keras_rectifiers as kr
 from ...capture import keras2
 from ...capture.trace import Declined
 from ...graph.builder import Builder
-from ...graph.values import may_hold_nan
+from ...graph.values import dims, may_hold_nan
 from ..table import stand_in
 
 Value = ir.Value
@@ -164,6 +164,10 @@ def _pick(op: Builder, x: Value, places: Value) -> Value:
     return op.GatherND(x, op.Unsqueeze(places, [2]), batch_dims=1)
 
 
+def _direction(op: Builder, x: Value, index: int, axis: int) -> Value:
+    return op.Squeeze(x, [axis]) if dims(x)[axis] == 1 else op.Gather(x, index, axis=axis)
+
+
 def _emit(
     op: Builder,
     ways: Sequence[_Way],
@@ -173,6 +177,8 @@ def _emit(
     mask: Value | None,
 ) -> list[Value]:
     way, lengths, given = ways[0], None, x
+    if mask is None and "without_nan" in x.meta:  # In a stack, NaN is added back once at the end.
+        x = x.meta["without_nan"]
     if mask is not None:
         real = op.cast(mask, "int32")
         _, order = op.node("TopK", [real, op.Shape(mask, start=1)], {"axis": 1}, 2)
@@ -185,9 +191,9 @@ def _emit(
     steps, *finals = op.node(way.op_type, inputs, _settings(ways), 1 + way.states)
     results = []
     for index, way in enumerate(ways):
-        states = [op.Gather(final, index) for final in finals]
+        states = [_direction(op, final, index, 0) for final in finals]
         output = (
-            op.transpose(op.Gather(steps, index, axis=1), [1, 0, 2]) if way.sequences else states[0]
+            op.transpose(_direction(op, steps, index, 1), [1, 0, 2]) if way.sequences else states[0]
         )
         if mask is not None and lengths is not None:
             output = _masked(op, way, output, mask, lengths)
@@ -195,7 +201,7 @@ def _emit(
                 empty = op.Unsqueeze(op.Equal(lengths, 0), [1])
                 own = state[index * way.states :]
                 states = [op.Where(empty, s, y) for s, y in zip(own, states, strict=False)]
-        if way.op_type != "RNN" and any(map(may_hold_nan, (given, *state))):
+        if (way.op_type != "RNN" or x is not given) and any(map(may_hold_nan, (given, *state))):
             own = state[index * way.states : (index + 1) * way.states]
             output, states = _with_nan(op, way, given, own, mask, output, states)
         results += [output, *states]
@@ -216,7 +222,12 @@ def _with_nan(
     def found(value: Value, *axes: int) -> Value:
         return op.reduce("Sum", op.Clip(value, 0, 0), axes, keep=True)
 
-    steps = found(x, 2) if mask is None else op.Where(op.Unsqueeze(mask, [2]), found(x, 2), 0)
+    if mask is not None:
+        steps = op.Where(op.Unsqueeze(mask, [2]), found(x, 2), 0)
+    elif "without_nan" in x.meta:
+        steps = x.meta["nan_so_far" if way.sequences else "nan_steps"]
+    else:
+        steps = found(x, 2)
     for state in first:
         steps = op.Add(steps, op.Unsqueeze(found(state, 1), [1]))
     total = op.reduce("Sum", steps, [1])
@@ -224,7 +235,10 @@ def _with_nan(
     if mask is not None and way.zero_if_masked:
         shown = op.Unsqueeze(mask, [2]) if way.sequences else _last_step(op, way, mask)
         so_far = op.Where(shown, so_far, 0)
-    return op.Add(output, so_far), [op.Add(state, total) for state in states]
+    result = op.Add(output, so_far)
+    if way.sequences and mask is None:
+        result.meta.update(without_nan=output, nan_so_far=so_far, nan_steps=steps)
+    return result, [op.Add(state, total) for state in states]
 
 
 def _last_step(op: Builder, way: _Way, mask: Value) -> Value:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ...capture.record import Op
 from ...graph import shapes
 from ...graph.builder import END, Builder
-from ...graph.values import dims, ints, numpy_type, scalar
+from ...graph.values import dims, ints, made_by, numpy_type, scalar
 from ..table import Complex, handles
 
 Value = ir.Value
@@ -130,6 +130,9 @@ def _fill_like(op: Builder, node: Op, x: Value) -> Value:
 def _range(op: Builder, node: Op, start: Value, limit: Value, step: Value) -> Value:
     if numpy_type(start).kind == "i":
         return op.Range(start, limit, step)
+    whole = made_by(limit, "Cast")
+    if whole and (scalar(start), scalar(step)) == (0, 1) and shapes.contents(whole.inputs[0]):
+        return op.count(whole.inputs[0], start.dtype)  # Its length is then a known size.
     # onnxruntime adds the step again and again, and its rounding errors with it.
     count = op.Ceil(op.Abs(op.Div(op.Sub(limit, start), step)))
     return op.Add(op.Mul(op.count(count, start.dtype), step), start)
