@@ -13,7 +13,7 @@ from . import progress as progress_display
 from .capture import Capture
 from .check import Policy, Reference, check
 from .errors import ExportError, UsageError
-from .optimize import interface, optimize, precision
+from .optimize import interface, optimize
 from .options import DEFAULT_OPSET
 from .report import Report
 from .write import onnx_file, saved_model
@@ -82,12 +82,7 @@ def to_onnx(
             ),
         )
         begin("rewriting the graph")
-        if dtype is not None:
-            precision.narrow_to_float32(onnx_model)
-        # The fast forms count on float32's range.
-        rewrites = optimize(onnx_model, optimize_for if dtype in (None, "float32") else "portable")
-        if dtype == "float16":
-            precision.to_float16(onnx_model)
+        rewrites = optimize(onnx_model, optimize_for, dtype)
         sides = (capture.inputs, capture.output_axes(outputs))
         sides = [[x.channels_first() if x.name in moved else x for x in side] for side in sides]
         interface.finish(onnx_model, *sides, capture.fingerprint, capture.layer_paths)

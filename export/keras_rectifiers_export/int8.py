@@ -3,7 +3,6 @@
 import math
 import statistics
 import time
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -11,18 +10,22 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from . import layer_map, progress
+from . import progress
 from .capture import Capture
 from .capture.signature import Sample
 from .check import Policy, Reference, check, files, inside
 from .check.pairing import Pairing
 from .errors import ExportError, UsageError, gist
 from .optimize import quantization
+from .optimize.bias_correction import channel_means, correct_biases
+from .optimize.sensitivity import Switchboard
 from .report import Report
 from .write import onnx_file
 
 _MOST_CALIBRATION_ROWS = 512
+_MOST_PROBES = 16
 
 
 def require_a_sample(capture: Capture) -> None:
@@ -56,31 +59,31 @@ def quantize(
     graph = original.read().graph
     is_static, nodes = quantization.candidates(graph)
     feeds = [pairing.feed(inputs) for inputs in reference.batches(calibration)]
-    weighted = {
-        quantization.layer_of(n) for n in nodes if n.op_type in ("Conv", "MatMul", "Gather")
-    }
+    weighted = {quantization.layer_of(n) for n in nodes if n.op_type in quantization.WITH_WEIGHTS}
     if not weighted:
         raise ExportError(
             "The model has no Dense, convolution or Embedding weights that onnxruntime could "
             'quantize. Leave out dtype="int8".'
         )
+    means = _input_means(original, nodes, [_probe(feed, pairing) for feed in feeds[:_MOST_PROBES]])
     spared: list[str] = []
+    harm: dict[str, float] = {}
     while True:
         chosen = [node for node in nodes if quantization.layer_of(node) not in spared]
-        _write(exact, target, chosen, feeds if is_static else None, original.metadata)
+        chosen = quantization.with_followers(graph, chosen) if is_static else chosen
+        _write(exact, target, chosen, means, feeds if is_static else None, original.metadata)
         report = check(reference, target, policy, channels_first, cases)
-        left = weighted.difference(spared)
-        if report.passed or not report.output_errors or len(left) == 1:
+        if report.passed or not report.output_errors:
             break
-        views = layer_map.loads(original.metadata[layer_map.KEY], reference.capture.fingerprint)
-        harm = _harm(
-            graph, chosen, original, files.OnnxFile(target), list(views), _probe(feeds[0], pairing)
-        )
-        ranked = sorted(
-            {quantization.layer_of(node) for node in chosen}, key=lambda name: (-harm[name], name)
-        )
-        ranked.remove(next(name for name in reversed(ranked) if name in left))  # One has to stay.
-        spared += ranked[: 1 + len(spared) // 2]
+        harm = harm or _harm(original, nodes, is_static, _probe(feeds[0], pairing))
+        ranked = sorted(set(harm).difference(spared), key=lambda name: (-harm[name], name))
+        ranked.remove(next(name for name in reversed(ranked) if name in weighted))  # One stays.
+        if not ranked:
+            break
+        # Independent errors add in their squares.
+        left = np.cumsum([harm[name] for name in reversed(ranked)])[::-1]
+        allowed = left[0] * (policy.int8_limit / report.max_scaled_error) ** 2
+        spared += ranked[: max(int((left > allowed).sum()), 1 + len(spared) // 4)]
     report.dtype, report.float32_layers = "int8", spared
     rows = sum(len(arrays[0]) for arrays in calibration)
     kind = f"static, calibrated on {rows} other examples" if is_static else "dynamic"
@@ -93,27 +96,45 @@ def quantize(
 
 
 def _probe(feed: Mapping[str, np.ndarray], pairing: Pairing) -> dict[str, np.ndarray]:
-    """A few rows, since every layer's output is held at once."""
-    rows = pairing.fixed_batch or min(2**18 // sum(x[0].size for x in feed.values()) or 1, 16)
+    """A few rows, since they run once for each layer."""
+    rows = pairing.fixed_batch or min(2**19 // sum(x[0].size for x in feed.values()) or 1, 32)
     return {name: x[:rows] for name, x in feed.items()}
+
+
+def _input_means(
+    exact: files.OnnxFile, nodes: Sequence[onnx.NodeProto], feeds: Sequence[quantization.Feed]
+) -> dict[str, np.ndarray]:
+    products = [node for node in nodes if node.op_type in ("Conv", "MatMul")]
+    copy, found = inside.Copy(exact, [node.input[0] for node in products]), []
+    for feed in feeds:
+        values = {**feed, **copy.run(feed)}
+        found.append([channel_means(node.op_type, values[node.input[0]]) for node in products])
+    return {node.name: np.mean(seen, axis=0) for node, *seen in zip(products, *found, strict=True)}
 
 
 def _write(
     exact: Path,
     target: Path,
     nodes: Sequence[onnx.NodeProto],
+    means: Mapping[str, np.ndarray],
     feeds: Sequence[quantization.Feed] | None,
     metadata: Mapping[str, str],
 ) -> None:
-    draft = target.with_name("quantized.onnx")
+    corrected, draft = target.with_name("corrected.onnx"), target.with_name("quantized.onnx")
+    model = ir.load(exact)
+    correct_biases(model, {node.name for node in nodes}, means)
+    RemoveUnusedNodesPass()(model)
+    ir.save(model, corrected)
+    draft.with_name(f"{draft.name}.data").unlink(missing_ok=True)  # It would be appended to.
     try:
         with progress.quiet_libraries():
-            quantization.quantize(exact, draft, nodes, feeds)
+            quantization.quantize(corrected, draft, nodes, feeds)
     except Exception as error:
         raise ExportError(
             f'onnxruntime can\'t quantize the model: {gist(error)} Leave out dtype="int8".'
         ) from error
-    model = ir.load(draft)
+    model = ir.external_data.load_to_model(ir.load(draft))
+    quantization.shield_float_layers(model)
     model.metadata_props.clear()
     used = {node.domain for node in model.graph.all_nodes()}
     for domain in set(model.opset_imports) - used:
@@ -122,40 +143,31 @@ def _write(
 
 
 def _harm(
-    graph: onnx.GraphProto,
-    chosen: Sequence[onnx.NodeProto],
     exact: files.OnnxFile,
-    quantized: files.OnnxFile,
-    names: list[str],
+    nodes: Sequence[onnx.NodeProto],
+    is_static: bool,
     feed: Mapping[str, np.ndarray],
-) -> Counter[str]:
-    """By layer: how much the squared relative error grows from its inputs to the next comparison."""
-    ours, theirs = (inside.Copy(file, names).run(feed) for file in (exact, quantized))
-    is_chosen = {node.name for node in chosen}
-    error: dict[str, float] = {}
-    suspects: dict[str, set[str]] = {}
-    harm: dict[str, float] = {}
-    for node in graph.node:
-        before = max((error.get(name, 0.0) for name in node.input), default=0.0)
-        layers = set().union(*(suspects.get(name, ()) for name in node.input))
-        layers |= {quantization.layer_of(node)} if node.name in is_chosen else set()
-        for name in node.output:
-            error[name], suspects[name] = before, layers
-            if (
-                name in theirs
-                and ours[name].dtype.kind == "f"
-                and ours[name].shape == theirs[name].shape
-            ):
-                error[name], suspects[name] = _squared_error(ours[name], theirs[name]), set()
-                for layer in layers:
-                    harm[layer] = max(harm.get(layer, 0.0), error[name] - before)
-    return Counter(harm)
+) -> dict[str, float]:
+    """By layer: the squared relative error that the outputs get when it alone is quantized."""
+    model = exact.read()
+    board = Switchboard(model, {node.name for node in nodes}, is_static, exact.path.parent)
+    # Labels hardly move on a few rows, so then the last quantized layer is compared.
+    names = [y.name for y in exact.outputs if "float" in y.dtype] or [nodes[-1].output[0]]
+    listed = {y.name for y in model.graph.output}
+    model.graph.output.extend(
+        onnx.ValueInfoProto(name=name) for name in names if name not in listed
+    )
+    session = exact.session_for(model)
+    before = session.run(names, {**feed, **board.feed(None)})
 
+    def error(a: np.ndarray, b: np.ndarray) -> float:
+        with np.errstate(all="ignore"):
+            return float(np.nan_to_num(np.mean(np.square(a - b)) / np.var(a), posinf=1e30))
 
-def _squared_error(exact: np.ndarray, other: np.ndarray) -> float:
-    with np.errstate(all="ignore"):
-        a, b = (np.nan_to_num(x.astype(float), posinf=0, neginf=0) for x in (exact, other))
-        return float(np.square(a - b).sum() / max(np.square(a - a.mean()).sum(), 1e-30))
+    return {
+        layer: max(map(error, before, session.run(names, {**feed, **board.feed(layer)})))
+        for layer in board.layers
+    }
 
 
 def _size(path: Path) -> int:

@@ -15,7 +15,7 @@ from ..report import Report
 from . import compare, diagnosis, files, inside, quality
 from .compare import Difference
 from .pairing import Mismatch, Pairing
-from .policy import INT8_RTOL, Policy, is_float
+from .policy import Policy, is_float
 from .reference import MODEST_WORK, Case, Reference
 
 __all__ = ["Policy", "Reference", "check"]
@@ -83,7 +83,7 @@ def _judge_quantized(
     )
     report.output_errors, report.top1_agreement = found.errors, found.agreement
     report.max_abs_error, (name, report.max_scaled_error) = found.largest, found.worst
-    limit = INT8_RTOL if policy.rtol is None else policy.rtol
+    limit = policy.int8_limit
     if not report.max_scaled_error <= limit:
         raise Mismatch(
             f"The output {name!r} is off by {report.max_scaled_error:.3g} of its spread, where "

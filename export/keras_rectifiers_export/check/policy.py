@@ -36,6 +36,10 @@ class Policy:
     def is_explicit(self) -> bool:
         return self.rtol is not None or self.atol is not None
 
+    @property
+    def int8_limit(self) -> float:
+        return INT8_RTOL if self.rtol is None else self.rtol
+
     def precision(self, own: str) -> str:
         return max(own, self.dtype if self.dtype in LIMITS else own, key=list(LIMITS).index)
 

@@ -89,9 +89,11 @@ class Reference:
             total, fixed = len(arrays[0]), self._specs[0].shape[0]
             per_row = sum(array[0].size for array in arrays)
             most = min(256, _INPUT_ELEMENTS_PER_SAMPLE_BATCH // per_row or 1)
-            step = fixed if isinstance(fixed, int) else math.ceil(total / math.ceil(total / most))
-            for start in range(0, total, step):  # All of one size, which saves tracing again.
-                yield [array[np.arange(start, start + step) % total] for array in arrays]
+            if isinstance(fixed, int):
+                parts = np.arange(math.ceil(total / fixed) * fixed).reshape(-1, fixed) % total
+            else:  # Two sizes at most, which saves tracing again.
+                parts = np.array_split(np.arange(total), math.ceil(total / most))  # type: ignore[assignment]
+            yield from ([array[rows] for array in arrays] for rows in parts)
 
     def sample_cases(self, part: Sample | None = None) -> Iterator[Case]:
         """The whole sample, or a part of it, a batch at a time."""

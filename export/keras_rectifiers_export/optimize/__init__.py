@@ -13,16 +13,20 @@ from .excitation import keep_gates_blocked
 from .first_convolution import read_photos_in_place
 from .folding import fold_affine
 from .missing_ops import spell_out
-from .norms import centre_raw_inputs, recognize_norms
+from .norms import centre_raw_inputs, keep_residuals_apart, recognize_norms
 from .padding import fold_padding
 from .positions import compute_only_what_is_read
+from .precision import narrow_to_float32, to_float16
 from .simplify import simplify
 from .transposes import cancel_transposes
 
 
-def optimize(model: ir.Model, optimize_for: str) -> dict[str, int]:
+def optimize(model: ir.Model, optimize_for: str, dtype: str | None = None) -> dict[str, int]:
     """Rewrite `model` in place, and say how often each thing was done."""
-    cpu = optimize_for == "cpu"
+    if dtype is not None:
+        narrow_to_float32(model)
+    # The fast forms count on float32's range and on its kernels.
+    cpu = optimize_for == "cpu" and dtype in (None, "float32")
     simplify(model, share_formulas=False)
     done = recognize_norms(model)
     done += cancel_transposes(model)
@@ -39,5 +43,9 @@ def optimize(model: ir.Model, optimize_for: str) -> dict[str, int]:
         done += read_photos_in_place(model)
     centre_raw_inputs(model)
     simplify(model, share_formulas=True)
+    if dtype == "float16":
+        to_float16(model)
+    elif optimize_for == "cpu":
+        keep_residuals_apart(model)
     edit.remove_unused(model)
     return dict(sorted(done.items()))

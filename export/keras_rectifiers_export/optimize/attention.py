@@ -15,6 +15,7 @@ from ..graph.values import (
     may_hold_nan,
     only_reader,
     operands,
+    rank,
     scalar,
     variables,
 )
@@ -46,10 +47,30 @@ def add_masks(model: ir.Model) -> Counter[str]:
         marks.forget(masked)
         edit.replace(masked, op.Add(logits, op.Where(keep, np.float32(0), _MASKED)))
         if zeroing:
-            op = Builder.before(zeroing)
-            edit.replace(weights, op.Mul(shares, op.cast(keep, "float32")))
+            _zero_masked_rows(softmax, weights, keep)
         done["attention masks added"] += 1
     return done
+
+
+def _zero_masked_rows(softmax: ir.Node, weights: ir.Value, keep: ir.Value) -> None:
+    """Softmax has made masked weights 0 already, except in a row that is all masked."""
+    op, shares, mixing = (
+        Builder.before(weights.producer()),
+        softmax.outputs[0],
+        only_reader(weights, "MatMul"),
+    )
+    kept = op.cast(keep, "float32")
+    if (
+        mixing
+        and mixing.inputs[0] is weights
+        and softmax.attributes.get_int("axis") == -1
+        and rank(keep)
+    ):
+        op = Builder.before(mixing)  # There are fewer outputs than weights.
+        mixed = op.MatMul(shares, mixing.inputs[1])
+        edit.replace(mixing.outputs[0], op.Mul(mixed, op.reduce("Max", kept, [-1], keep=True)))
+    else:
+        edit.replace(weights, op.Mul(shares, kept))
 
 
 def _projected_from(value: ir.Value) -> ir.Value:

@@ -19,6 +19,7 @@ from ..graph.values import (
     only_reader,
     operands,
     scalar,
+    variables,
 )
 
 Value = ir.Value
@@ -128,3 +129,10 @@ def centre_raw_inputs(model: ir.Model) -> None:
             edit.set_input(node, 0, op.Sub(x, first))
         elif node.op_type not in _BOUNDED:
             raw.update(y for y in node.outputs if y.dtype != ir.DataType.BOOL)
+
+
+def keep_residuals_apart(model: ir.Model) -> None:
+    """onnxruntime fuses an Add into the norm after it, with a kernel that is five times slower."""
+    for node in live_nodes(model, "LayerNormalization"):
+        if (add := made_by(node.inputs[0], "Add")) and len(variables(add)) == 2:
+            add.op_type = "Sum"
