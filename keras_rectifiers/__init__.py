@@ -1,24 +1,11 @@
-"""Keras 3 layers for the rectifier family of activations."""
+"""Keras 3 layers for the rectifier family of activations, and tools that look into models."""
 
 from . import functional
-from .activations.layers import (
-    ELU,
-    GELU,
-    DSiLU,
-    ESwish,
-    FlattenTSwish,
-    HardSwish,
-    LeakyReLU,
-    Mish,
-    ReLU,
-    RReLU,
-    SiLU,
-    Softplus,
-    SquaredReLU,
-    TRec,
-)
+from .activations import registry
+from .activations.gated import GEGLU, Gated, ReGLU, SwiGLU
+from .activations.layers import *  # noqa: F403
 from .activations.registry import get, names
-from .activations.trainable import JumpReLU, PReLU, StarReLU, Swish
+from .activations.trainable import *  # noqa: F403
 from .tools import inspection
 from .tools.plotting import plot
 from .tools.sites import Site, find_sites
@@ -26,26 +13,12 @@ from .tools.stats import ActivationStatsLogger, activation_stats
 from .tools.swap import swap_activations
 
 __all__ = [
-    "ELU",
-    "GELU",
+    "GEGLU",
     "ActivationStatsLogger",
-    "DSiLU",
-    "ESwish",
-    "FlattenTSwish",
-    "HardSwish",
-    "JumpReLU",
-    "LeakyReLU",
-    "Mish",
-    "PReLU",
-    "RReLU",
-    "ReLU",
-    "SiLU",
+    "Gated",
+    "ReGLU",
     "Site",
-    "Softplus",
-    "SquaredReLU",
-    "StarReLU",
-    "Swish",
-    "TRec",
+    "SwiGLU",
     "activation_stats",
     "find_sites",
     "functional",
@@ -55,3 +28,4 @@ __all__ = [
     "plot",
     "swap_activations",
 ]
+__all__ += [layer.__name__ for layer in registry.classes()]

@@ -12,6 +12,8 @@ import numpy as np
 
 mp.mp.dps = 30
 
+SELU_ALPHA = mp.mpf("1.6732632423543772848170429916717")
+
 Row = namedtuple("Row", "value derivative")
 
 # dtype: (rtol, atol)
@@ -58,6 +60,25 @@ def star(scale, bias):
     return Row(lambda x: scale * max(x, 0) ** 2 + bias, lambda x: 2 * scale * max(x, 0))
 
 
+def selu():
+    scale, plain = mp.mpf("1.0507009873554804934193349852946"), elu(SELU_ALPHA)
+    return Row(lambda x: scale * plain.value(x), lambda x: scale * plain.derivative(x))
+
+
+def celu(alpha):
+    return Row(
+        lambda x: x if x > 0 else alpha * mp.expm1(x / alpha),
+        lambda x: 1 if x > 0 else mp.exp(x / alpha),
+    )
+
+
+def xielu(p, n, beta):
+    return Row(
+        lambda x: (p * x**2 if x > 0 else n * (mp.expm1(x) - x)) + beta * x,
+        lambda x: (2 * p * x if x > 0 else n * mp.expm1(x)) + beta,
+    )
+
+
 def gelu_tanh():
     a, b = mp.sqrt(2 / mp.pi), mp.mpf("0.044715")
 
@@ -100,7 +121,12 @@ ROWS = {
         lambda x: x * min(max(x + 3, 0), 6) / 6,
         lambda x: 0 if x < -3 else 1 if x >= 3 else (2 * x + 3) / 6,
     ),
+    "relu6": Row(lambda x: min(max(x, 0), 6), lambda x: int(0 < x < 6)),
+    "selu": selu(),
+    "celu": celu(1),
+    "xielu": xielu(mp.mpf("0.8"), mp.mpf("0.8"), 0.5),
 }
+GATED = {"SwiGLU": ROWS["silu"], "GEGLU": ROWS["gelu"], "ReGLU": ROWS["relu"]}
 
 
 def evaluate(formula, x):
@@ -116,7 +142,7 @@ def points(dtype):
         return x[np.isfinite(x.astype("float32"))]
     far = np.append(np.geomspace(1e-30, 3e38, 300), [2e19, 1.9e19, np.finfo("float32").max])
     middle = np.random.default_rng(0).uniform(-40, 40, 1500)
-    kinks = np.array([-3, 0.001, 1, 3], dtype)
+    kinks = np.array([-3, 0.001, 1, 3, 6], dtype)
     beside = [np.nextafter(kinks, -np.inf), kinks, np.nextafter(kinks, np.inf)]
     return np.concatenate([far, -far, middle, middle / 8, [0], *beside]).astype(dtype)
 

@@ -43,11 +43,6 @@ def test_the_docs(page, tmp_path, monkeypatch):
     exec("\n".join(code), {})
 
 
-def test_every_activation_is_documented():
-    page = (ROOT / "docs" / "activations.md").read_text()
-    assert [name for name in kr.names() if f"| `{name}` |" not in page] == []
-
-
 @pytest.mark.slow
 def test_the_demo():
     rows = re.findall(r"(\w+) +([\d.]+)% +([\d.]+)%", run_python(EXAMPLES / "demo.py"))

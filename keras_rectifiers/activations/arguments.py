@@ -2,7 +2,9 @@
 
 import math
 import numbers
+from typing import Any
 
+import keras
 import numpy as np
 
 
@@ -31,6 +33,14 @@ def optional_integer(name: str, value: object) -> int | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ValueError(f"`{name}` must be an integer or None. Received: {name}={value!r}")
     return int(value)
+
+
+def float_policy(layer: Any) -> None:
+    if not keras.backend.is_float_dtype(layer.compute_dtype):
+        raise ValueError(
+            f"{type(layer).__name__} needs a floating-point dtype, or its results would be "
+            f"truncated. Received: dtype={layer.compute_dtype!r}"
+        )
 
 
 def slope_range(lower: object, upper: object) -> tuple[float, float]:

@@ -1,12 +1,13 @@
 """The behaviour that all of the layers share."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
+from . import arguments as check
 from .tensors import Tensor, float_dtype
 
 
@@ -18,14 +19,11 @@ class Rectifier(keras.layers.Layer):
     """
 
     function: ClassVar[Callable[..., Tensor]]
+    variants: ClassVar[Mapping[str, dict[str, Any]]] = {}  # Further names, with their arguments.
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not keras.backend.is_float_dtype(self.compute_dtype):
-            raise ValueError(
-                f"{type(self).__name__} needs a floating-point dtype, or its results would be "
-                f"truncated. Received: dtype={self.compute_dtype!r}"
-            )
+        check.float_policy(self)
         self.supports_masking = True
         self.built = True  # Dense and its kin never build their activation.
 

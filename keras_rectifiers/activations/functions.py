@@ -18,6 +18,8 @@ from .tensors import Tensor, activation, dtype_of, like
 # These give StarReLU zero mean and unit variance on a standard normal input.
 STAR_SCALE = 1 / math.sqrt(1.25)
 STAR_BIAS = -0.5 / math.sqrt(1.25)
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_XIELU_START = 0.8
 
 
 @activation(widen=False)
@@ -185,6 +187,58 @@ def jump_relu(x: Tensor, threshold: Tensor = 0.001, bandwidth: float = 0.001) ->
         return _zero_up_to(x, like(theta, x)), gradient
 
     return jump(x, theta)
+
+
+@activation(widen=False)
+def relu6(x: Tensor) -> Tensor:
+    """min(max(0, x), 6). The gradient is 0 at both kinks."""
+    return ops.relu6(x)
+
+
+@activation(widen=True)
+def selu(x: Tensor) -> Tensor:
+    """1.0507·ELU(x) with an alpha of 1.6733. The gradient at 0 is their product."""
+    left = like(_SELU_SCALE * _SELU_ALPHA, x)
+    return ops.elu(x) * ops.where(x > 0, like(_SELU_SCALE, x), left)
+
+
+@activation(widen=True)
+def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    """x if x > 0, else alpha·(e^(x/alpha) − 1), for a positive alpha."""
+    alpha = check.positive("alpha", alpha)
+    if alpha == 1:
+        return ops.elu(x)
+    width = ops.where(x > 0, like(1.0, x), like(alpha, x))
+    return ops.elu(x / width) * width
+
+
+@activation(widen=True)
+def xielu(x: Tensor, alpha_p: Tensor = None, alpha_n: Tensor = None, beta: float = 0.5) -> Tensor:
+    """p·x² + beta·x if x > 0, else n·(eˣ − 1 − x) + beta·x.
+
+    p is softplus(alpha_p), and n is beta + softplus(alpha_n). Both are 0.8 by default.
+    """
+    beta = check.finite("beta", beta)
+    alpha_p = xielu_start(0) if alpha_p is None else alpha_p
+    alpha_n = xielu_start(beta) if alpha_n is None else alpha_n
+    p, rest = (
+        softplus(_parameter(*pair, x)) for pair in (("alpha_p", alpha_p), ("alpha_n", alpha_n))
+    )
+    positive, slope = ops.relu(x), like(beta, x)
+    negative = x - positive
+    return positive * (p * positive + slope) + (
+        (rest + slope) * ops.elu(negative) - rest * negative
+    )
+
+
+def xielu_start(beta: float) -> float:
+    """The stored weight for which beta + softplus(weight) is 0.8."""
+    if beta >= _XIELU_START:
+        raise ValueError(
+            f"xIELU's n starts at {_XIELU_START} and stays above `beta`, so beta must be lower, or "
+            f"alpha_n needs a value of its own. Received: beta={beta!r}"
+        )
+    return math.log(math.expm1(_XIELU_START - beta))
 
 
 def _parameter(name: str, value: Tensor, x: Tensor) -> Tensor:

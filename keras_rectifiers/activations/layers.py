@@ -1,23 +1,24 @@
 """The layers without weights. `functions` has the formulas."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 
 from . import arguments as check
 from . import functions
 from .base import Rectifier
-from .tensors import Tensor, register
+from .registry import named
+from .tensors import Tensor
 
 
-@register
+@named
 class ReLU(Rectifier):
     """max(0, x)."""
 
     function = functions.relu
 
 
-@register
+@named
 class LeakyReLU(Rectifier):
     """x if x > 0, else `negative_slope`·x (Maas et al. 2013). Keras's own default slope is 0.3."""
 
@@ -28,7 +29,7 @@ class LeakyReLU(Rectifier):
         self.negative_slope = check.finite("negative_slope", negative_slope)
 
 
-@register
+@named
 class RReLU(Rectifier):
     """Randomized leaky ReLU (Xu et al. 2015).
 
@@ -50,7 +51,7 @@ class RReLU(Rectifier):
         return self._settings() | {"training": training, "seed": self.seed_generator}
 
 
-@register
+@named
 class TRec(Rectifier):
     """Thresholded rectifier (Konda et al. 2015).
 
@@ -68,14 +69,14 @@ class TRec(Rectifier):
         return self._settings() | {"training": training}
 
 
-@register
+@named
 class Softplus(Rectifier):
     """log(1 + eˣ)."""
 
     function = functions.softplus
 
 
-@register
+@named
 class ELU(Rectifier):
     """x if x > 0, else `alpha`·(eˣ − 1) (Clevert et al. 2015)."""
 
@@ -86,21 +87,21 @@ class ELU(Rectifier):
         self.alpha = check.finite("alpha", alpha)
 
 
-@register
+@named
 class SiLU(Rectifier):
     """x·sigmoid(x) (Elfwing et al. 2017)."""
 
     function = functions.silu
 
 
-@register
+@named
 class DSiLU(Rectifier):
     """The derivative of SiLU, used as an activation (Elfwing et al. 2017)."""
 
     function = functions.dsilu
 
 
-@register
+@named
 class ESwish(Rectifier):
     """`beta`·x·sigmoid(x) with a fixed beta (Alcaide 2018, who advises 1 to 2)."""
 
@@ -111,7 +112,7 @@ class ESwish(Rectifier):
         self.beta = check.finite("beta", beta)
 
 
-@register
+@named
 class FlattenTSwish(Rectifier):
     """x·sigmoid(x) + `threshold` if x ≥ 0, else `threshold` (Chieng et al. 2018)."""
 
@@ -122,7 +123,7 @@ class FlattenTSwish(Rectifier):
         self.threshold = check.finite("threshold", threshold)
 
 
-@register
+@named
 class GELU(Rectifier):
     """Gaussian error linear unit (Hendrycks and Gimpel 2016).
 
@@ -130,28 +131,54 @@ class GELU(Rectifier):
     """
 
     function = functions.gelu
+    variants: ClassVar = {f"gelu_{form}": {"approximate": form} for form in ("tanh", "sigmoid")}
 
     def __init__(self, approximate: str | bool = "none", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.approximate = check.gelu_form(approximate)
 
 
-@register
+@named
 class SquaredReLU(Rectifier):
     """max(0, x)² (So et al. 2021)."""
 
     function = functions.squared_relu
 
 
-@register
+@named
 class Mish(Rectifier):
     """x·tanh(softplus(x)) (Misra 2019)."""
 
     function = functions.mish
 
 
-@register
+@named
 class HardSwish(Rectifier):
     """x·clip(x + 3, 0, 6)/6 (Howard et al. 2019)."""
 
     function = functions.hard_swish
+
+
+@named
+class ReLU6(Rectifier):
+    """min(max(0, x), 6) (Krizhevsky 2010)."""
+
+    function = functions.relu6
+
+
+@named
+class SELU(Rectifier):
+    """An ELU scaled so that its outputs keep zero mean and unit variance (Klambauer et al. 2017)."""
+
+    function = functions.selu
+
+
+@named
+class CELU(Rectifier):
+    """x if x > 0, else `alpha`·(e^(x/alpha) − 1), whose slope is continuous (Barron 2017)."""
+
+    function = functions.celu
+
+    def __init__(self, alpha: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.alpha = check.positive("alpha", alpha)

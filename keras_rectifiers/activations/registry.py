@@ -2,34 +2,26 @@
 
 import difflib
 import re
-from typing import Any
+from typing import Any, TypeVar
 
-from . import layers, trainable
 from .base import Rectifier
+from .tensors import register
+
+Class = TypeVar("Class", bound=type[Rectifier])
 
 # A name's layer, and the arguments that the name itself fixes.
-_LAYERS: dict[str, tuple[type[Rectifier], dict[str, Any]]] = {
-    "relu": (layers.ReLU, {}),
-    "leaky_relu": (layers.LeakyReLU, {}),
-    "rrelu": (layers.RReLU, {}),
-    "trec": (layers.TRec, {}),
-    "softplus": (layers.Softplus, {}),
-    "elu": (layers.ELU, {}),
-    "silu": (layers.SiLU, {}),
-    "dsilu": (layers.DSiLU, {}),
-    "eswish": (layers.ESwish, {}),
-    "flatten_t_swish": (layers.FlattenTSwish, {}),
-    "gelu": (layers.GELU, {}),
-    "gelu_tanh": (layers.GELU, {"approximate": "tanh"}),
-    "gelu_sigmoid": (layers.GELU, {"approximate": "sigmoid"}),
-    "prelu": (trainable.PReLU, {}),
-    "swish": (trainable.Swish, {}),
-    "squared_relu": (layers.SquaredReLU, {}),
-    "star_relu": (trainable.StarReLU, {}),
-    "jump_relu": (trainable.JumpReLU, {}),
-    "mish": (layers.Mish, {}),
-    "hard_swish": (layers.HardSwish, {}),
-}
+_LAYERS: dict[str, tuple[type[Rectifier], dict[str, Any]]] = {}
+
+
+def named(layer: Class) -> Class:
+    """Register a layer with Keras, and here under its function's name and its `variants`."""
+    _LAYERS[layer.function.__name__] = (layer, {})
+    _LAYERS.update({name: (layer, fixed) for name, fixed in layer.variants.items()})
+    return register(layer)
+
+
+def classes() -> list[type[Rectifier]]:
+    return list(dict.fromkeys(layer for layer, _ in _LAYERS.values()))
 
 
 def names() -> list[str]:

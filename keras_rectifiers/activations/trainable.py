@@ -9,9 +9,10 @@ import numpy as np
 from keras import ops
 
 from . import arguments as check
-from . import functions
+from . import functions, sharing
 from .base import Rectifier
-from .tensors import Tensor, like, register
+from .registry import named
+from .tensors import Tensor, like
 
 SMALLEST_THRESHOLD = 1e-6
 
@@ -63,6 +64,20 @@ class TrainableRectifier(Rectifier):
             # No autocast: the functions compute half types in float32.
             setattr(self, name, self.add_weight(shape=shape, name=name, autocast=False, **options))
 
+    def load_own_variables(self, store: Any) -> None:
+        if not self.weights and len(store.keys()):  # An `activation=` before its first call.
+            self.channels, given = store["0"].shape[0], self.channels
+            self.build(None)
+            self.channels = given
+        super().load_own_variables(store)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | sharing.mark(self)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return sharing.restore(cls, config, super().from_config)
+
     def _channels_in(self, input_shape: Any, axis: int) -> int:
         if not -len(input_shape) <= axis < len(input_shape) or input_shape[axis] is None:
             raise ValueError(
@@ -91,7 +106,7 @@ class TrainableRectifier(Rectifier):
         return {name: ops.reshape(w, (-1,) + (1,) * trailing) for name, w in weights.items()}
 
 
-@register
+@named
 class PReLU(TrainableRectifier):
     """A leaky ReLU whose slope `alpha` is learned (He et al. 2015)."""
 
@@ -110,7 +125,7 @@ class PReLU(TrainableRectifier):
         super().__init__({"alpha": alpha}, axis, channels, **kwargs)
 
 
-@register
+@named
 class Swish(TrainableRectifier):
     """x·sigmoid(`beta`·x) with a learned beta (Ramachandran et al. 2017)."""
 
@@ -129,7 +144,7 @@ class Swish(TrainableRectifier):
         super().__init__({"beta": beta}, axis, channels, **kwargs)
 
 
-@register
+@named
 class StarReLU(TrainableRectifier):
     """`scale`·max(0, x)² + `bias`, both learned (Yu et al. 2022). The weights are in that order."""
 
@@ -152,7 +167,7 @@ class StarReLU(TrainableRectifier):
         super().__init__({"scale": scale, "bias": bias}, axis, channels, **kwargs)
 
 
-@register
+@named
 class JumpReLU(TrainableRectifier):
     """x if x > `threshold`, else 0, with a learned threshold (Rajamanoharan et al. 2024).
 
@@ -189,6 +204,43 @@ class JumpReLU(TrainableRectifier):
 
     def _arguments(self, x: Tensor, training: bool) -> dict[str, Any]:
         return super()._arguments(x, training) | {"bandwidth": self.bandwidth}
+
+
+@named
+class XIELU(TrainableRectifier):
+    """p·x² + `beta`·x if x > 0, else n·(eˣ − 1 − x) + beta·x (Huang and Schlag 2024).
+
+    It learns `alpha_p` and then `alpha_n`, with p = softplus(alpha_p) and
+    n = beta + softplus(alpha_n), as published checkpoints store them. p and n start at 0.8.
+    """
+
+    function = functions.xielu
+
+    def __init__(
+        self,
+        beta: float = 0.5,
+        alpha_p_initializer: Any = None,
+        alpha_n_initializer: Any = None,
+        alpha_p_regularizer: Any = None,
+        alpha_n_regularizer: Any = None,
+        alpha_p_constraint: Any = None,
+        alpha_n_constraint: Any = None,
+        axis: int | None = None,
+        channels: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        beta = check.finite("beta", beta)
+        p = functions.xielu_start(0) if alpha_p_initializer is None else alpha_p_initializer
+        n = functions.xielu_start(beta) if alpha_n_initializer is None else alpha_n_initializer
+        parameters = {
+            "alpha_p": (p, alpha_p_regularizer, alpha_p_constraint),
+            "alpha_n": (n, alpha_n_regularizer, alpha_n_constraint),
+        }
+        super().__init__(parameters, axis, channels, **kwargs)
+        self.beta = beta
+
+    def _arguments(self, x: Tensor, training: bool) -> dict[str, Any]:
+        return super()._arguments(x, training) | {"beta": self.beta}
 
 
 class _KeepPositive(keras.constraints.Constraint):

@@ -12,7 +12,8 @@ from ..activations import registry
 from ..activations.arguments import gelu_form
 from ..activations.base import Rectifier
 
-_LIBRARIES = ("keras", "keras_rectifiers", "tensorflow", "jax")
+_PROVIDERS = ("keras", "keras_rectifiers", "tensorflow", "jax", "torch")
+LIBRARIES = (*_PROVIDERS, "contextlib", "numpy")
 _NOT_ACTIVATIONS = {"get", "serialize", "deserialize", "linear", "threshold"}
 KNOWN_NAMES = frozenset(
     {name for name in dir(keras.activations) if not name.startswith("_")} - _NOT_ACTIVATIONS
@@ -23,6 +24,11 @@ _BY_CLASS_NAME = {registry.normalize(name): name for name in KNOWN_NAMES}
 
 def is_from_keras(item: object) -> bool:
     return type(item).__module__.startswith("keras.")
+
+
+def is_stock(item: object) -> bool:
+    """Whether its class is one of Keras's or ours, whose config says all that it holds."""
+    return type(item).__module__.partition(".")[0] in ("keras", "keras_rectifiers")
 
 
 def name_of(item: Any) -> str | None:
@@ -41,15 +47,12 @@ def name_of(item: Any) -> str | None:
     return _function_name(item, {})
 
 
-def names_in_code(function: Any) -> set[str]:
-    """The activations that a function's code mentions, which is all that can be known of it."""
-    names: set[str] = set()
-    stack = [getattr(function, "__code__", None)]
-    while stack:
-        if inspect.iscode(code := stack.pop()):
-            names |= KNOWN_NAMES.intersection(code.co_names)
-            stack += code.co_consts
-    return {_with_settings(name, {}, ours=False) for name in names}
+def name_of_frame(frame: Any) -> str | None:
+    """The name of the activation that a frame of Python's stack has begun to run, if it is one."""
+    name, module = frame.f_code.co_qualname, frame.f_globals.get("__name__", "")
+    if name not in KNOWN_NAMES or module.partition(".")[0] not in _PROVIDERS:
+        return None
+    return _with_settings(name, frame.f_locals, ours=module.startswith("keras_rectifiers."))
 
 
 def _function_name(function: Any, arguments: dict[str, Any]) -> str | None:
@@ -57,9 +60,10 @@ def _function_name(function: Any, arguments: dict[str, Any]) -> str | None:
     library = (getattr(function, "__module__", None) or "").partition(".")[0]
     if not inspect.isroutine(function) and library != "jax":
         return None
-    if name not in KNOWN_NAMES or library not in _LIBRARIES:
+    if name not in KNOWN_NAMES or library not in _PROVIDERS:
         return None
-    defaults = {key: p.default for key, p in inspect.signature(function).parameters.items()}
+    parameters = {} if inspect.isbuiltin(function) else inspect.signature(function).parameters
+    defaults = {key: parameter.default for key, parameter in parameters.items()}
     ours = function is getattr(functional, name, None)
     return _with_settings(name, defaults | dict(arguments), ours)
 

@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from ..activations import registry
+from ..activations.gated import Gated
 from ..activations.layers import RReLU, TRec
 from ..activations.trainable import TrainableRectifier
 from .identify import name_of
@@ -19,7 +20,8 @@ _VALUE, _DERIVATIVE, _TRAINING = "#1f6fb4", "#e07b00", "#2a9d5c"
 def plot(*activations: Any, limits: tuple[float, float] = (-4.0, 4.0)) -> Any:
     """A matplotlib figure with one panel per activation: a name, a layer or a function.
 
-    With none, it draws the whole family. A layer with one weight per channel gets a line for each.
+    With none, it draws the whole family. A layer with one weight per channel gets a line for each,
+    and a gated unit is drawn against its gate, at a value of 1.
     """
     try:
         from matplotlib import pyplot
@@ -30,7 +32,8 @@ def plot(*activations: Any, limits: tuple[float, float] = (-4.0, 4.0)) -> Any:
 
     items = keras.tree.flatten(list(activations)) or registry.names()
     functions = [item if callable(item) else registry.get(item) for item in items]
-    columns = min(len(items), 5)
+    functions = [f.activation if isinstance(f, Gated) else f for f in functions]
+    columns = min(len(items), 6 if len(items) % 6 == 0 else 5)
     rows = math.ceil(len(items) / columns)
     size = (max(2.3 * columns, 5), 2 * rows + 0.4) if rows > 1 else (max(2.6 * columns, 5), 3.2)
     figure = pyplot.figure(figsize=size, layout="constrained")
@@ -38,6 +41,9 @@ def plot(*activations: Any, limits: tuple[float, float] = (-4.0, 4.0)) -> Any:
     for index, (item, function) in enumerate(zip(items, functions, strict=True)):
         axes = figure.add_subplot(rows, columns, index + 1)
         own_name = getattr(item, "__name__", None) or getattr(item, "name", "")
+        own_name = (
+            f"{type(item).__name__}, against its gate" if isinstance(item, Gated) else own_name
+        )
         axes.set_title(
             item if isinstance(item, str) else name_of(item) or own_name, parse_math=False
         )

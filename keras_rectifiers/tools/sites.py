@@ -1,13 +1,17 @@
 """Finding every place where a model applies an activation."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import keras
 
-from .identify import is_from_keras, name_of, names_in_code
-from .inspection import Layer, children, is_plain_model
+from . import running, slots
+from .identify import is_stock, name_of
+from .inspection import Layer, walk
+from .slots import Address
+
+Role = Literal["layer", "argument", "attribute", "code"]
 
 
 @dataclass(frozen=True)
@@ -17,82 +21,108 @@ class Site:
     Attributes:
         name: What it computes, such as "relu", "relu6" or "gelu_tanh". A function that we don't
             know is "custom".
-        path: The name of `layer`, after those of the layers and models that hold it.
+        path: The name of `layer`, after those of the layers and models that hold it. For an
+            attribute, its name follows.
         layer: The activation layer, or the layer that applies the activation.
-        role: "layer" if `layer` is the activation, "argument" for its `activation=`, and "code"
-            if its own code calls one.
-        replaceable: False inside a subclassed layer, whose construction we can't repeat.
+        role: "layer" if `layer` is the activation, "argument" for its `activation=`, "attribute"
+            for a function that it holds, and "code" if its own code calls one.
         recurrent: Whether it is applied at every step of an RNN.
     """
 
     name: str
     path: str
     layer: Layer
-    role: Literal["layer", "argument", "code"]
-    replaceable: bool
+    role: Role
     recurrent: bool
+    # The way from the model to `layer`, one address for each holder, and on to the function.
+    route: tuple[Address, ...] = field(repr=False)
+    slot: Address = field(repr=False)
+    shape: tuple[int, ...] | None = field(repr=False)  # Of its input, if the model was run.
+
+    @property
+    def replaceable(self) -> bool:
+        return self.role != "code"
 
 
-def find_sites(model: Layer) -> list[Site]:
-    """Every use of an activation in `model`, once."""
-    found: dict[tuple[int, str], Site] = {}
-    for site in _visit(model, "", True, False):
-        key = (id(site.layer), site.name)
-        # A shared layer is replaceable only if all of its uses are.
-        if key not in found or (found[key].replaceable and not site.replaceable):
-            found[key] = site
-    return list(found.values())
+def find_sites(model: Layer, sample: Any = None) -> list[Site]:
+    """Every use of an activation in `model`, once.
+
+    A model with code of its own is run to find them: on `sample`, a batch of inputs, or on ones.
+    If it hasn't been built and there is no sample, only what it holds is listed.
+    """
+    if not model.built and sample is None:
+        return sites_in(model, None)
+    return sites_in(model, running.observe(model, sample) if has_own_code(model) else None)
 
 
-def _visit(layer: Layer, path: str, replaceable: bool, recurrent: bool) -> Iterator[Site]:
-    def site(name: str, role: Any, replaceable: bool = replaceable) -> Site:
-        return Site(name, path or layer.name, layer, role, replaceable, recurrent)
+def has_own_code(model: Layer) -> bool:
+    def is_open(layer: Layer) -> bool:
+        own = slots.attributes(layer).get("activation")
+        is_custom = callable(own) and not isinstance(own, keras.Operation) and not name_of(own)
+        return running.runs_own_code(layer) or (is_custom and own is not keras.activations.linear)
 
-    if name := name_of(layer):
-        yield site(name, "layer")
-        return
-    if not isinstance(layer, keras.layers.Layer):
-        return
-    # An RNN's `activation` is its cell's.
-    holds_one = is_from_keras(layer) and not isinstance(layer, keras.layers.RNN)
-    own = getattr(layer, "activation", None) if holds_one else None
-    if own is not None and own is not keras.activations.linear:
-        role = "layer" if type(layer) is keras.layers.Activation else "argument"
-        yield site(name_of(own) or "custom", role)
-    yield from (site(name, "code", False) for name in sorted(_hidden_names(layer, own)))
-
-    inner = [child for child in children(layer) if child is not own or not name_of(own)]
-    open_to_us = inner if is_plain_model(layer) else wrapped_layers(layer)
-    if is_plain_model(layer) and not isinstance(layer, keras.Sequential):
-        inner = open_to_us = layer.operations
-    reachable = set(map(id, open_to_us))
-    recurrent |= isinstance(layer, keras.layers.RNN)
-    for child in inner:
-        child_path = f"{path}/{child.name}" if path else child.name
-        yield from _visit(child, child_path, replaceable and id(child) in reachable, recurrent)
+    return any(map(is_open, (model, *walk(model).values())))
 
 
-def wrapped_layers(layer: Layer) -> list[Layer]:
-    attributes = ("layer", "forward_layer", "backward_layer", "cell", "cells")
-    held = [getattr(layer, name, None) for name in attributes] if is_from_keras(layer) else []
-    return [item for item in keras.tree.flatten(held) if item is not None]
+def sites_in(model: Layer, observed: running.Observed | None) -> list[Site]:
+    return list(_Search(observed).visit(model, "", (), False))
 
 
-def _hidden_names(layer: Layer, own: Any) -> set[str]:
-    """The activations that a layer applies in code that we can read but not change."""
-    if type(layer) is keras.layers.Lambda:
-        return names_in_code(layer.function)
-    if is_from_keras(layer):
-        return set() if own is None or name_of(own) else names_in_code(own)
-    classes = [cls for cls in type(layer).__mro__ if not cls.__module__.startswith("keras.")]
-    methods = [f for cls in classes for key, f in vars(cls).items() if key != "__init__"]
-    stored = [
-        name_of(item)
-        for key, item in vars(layer).items()
-        if callable(item)
-        and not isinstance(item, keras.Operation)
-        and key != "recurrent_activation"
-    ]
-    # `self.relu` in the code may be a sublayer, which is a site of its own.
-    mentioned = {name for f in methods for name in names_in_code(f) if not hasattr(layer, name)}
-    return mentioned | set(filter(None, stored))
+class _Search:
+    def __init__(self, observed: running.Observed | None) -> None:
+        self.ran, self.observed = observed is not None, observed or running.Observed()
+        self.seen: set[int] = set()
+
+    def visit(
+        self, layer: Layer, path: str, route: tuple[Address, ...], recurrent: bool
+    ) -> Iterator[Site]:
+        if id(layer) in self.seen:
+            return
+        self.seen.add(id(layer))
+
+        def site(name: str, role: Role, slot: Address = (), given: Any = None) -> Site:
+            shape = self.observed.shapes.get(
+                (id(layer), slot) if given is None else (id(given), ())
+            )
+            suffix = [str(step) for step in slot] if role == "attribute" else []
+            return Site(
+                name,
+                "/".join([path or layer.name, *suffix]),
+                layer,
+                role,
+                recurrent,
+                route,
+                slot,
+                shape,
+            )
+
+        if name := name_of(layer):
+            yield site(name, "layer")
+            return
+        if not isinstance(layer, keras.layers.Layer):
+            return
+        recurrent_inside = recurrent or isinstance(layer, keras.layers.RNN)
+        for address, item in slots.held_by(layer):
+            called = self.observed.called.get((id(layer), address))
+            is_argument = address == ("activation",) and _has_activation_argument(layer)
+            if is_argument and isinstance(item, keras.Operation) and name_of(item):
+                yield site(str(name_of(item)), "argument", address, item)
+                continue
+            if is_argument and item is not keras.activations.linear:
+                role: Role = "layer" if type(layer) is keras.layers.Activation else "argument"
+                yield site(
+                    called or name_of(item) or "custom", role, () if role == "layer" else address
+                )
+            if isinstance(item, keras.Operation):
+                inner_path = f"{path}/{item.name}" if path else item.name
+                if address[0] != "recurrent_activation":
+                    yield from self.visit(item, inner_path, (*route, address), recurrent_inside)
+            elif not is_argument and not is_stock(layer) and address[0] != "recurrent_activation":
+                if name := (called if self.ran else name_of(item)):
+                    yield site(name, "attribute", address)
+        yield from (site(name, "code") for name in sorted(self.observed.in_code.get(id(layer), ())))
+
+
+def _has_activation_argument(layer: Layer) -> bool:
+    """An RNN's `activation` is its cell's."""
+    return is_stock(layer) and not isinstance(layer, keras.layers.RNN)

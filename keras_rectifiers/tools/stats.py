@@ -1,6 +1,9 @@
 """What each activation of a model does on some data."""
 
+import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +12,9 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from .inspection import intercept
+from . import running, slots
+from .following import Follower
+from .inspection import intercept, walk
 from .sites import Site, find_sites
 
 _NOT_PER_UNIT = {"softmax", "log_softmax", "sparsemax", "glu"}
@@ -33,18 +38,30 @@ class SiteStats:
 
 
 class Stats(dict[str, SiteStats]):
-    """`SiteStats` by the path of the site. Print it for a table."""
+    """`SiteStats` by the path of the site. Print it for a table.
+
+    Attributes:
+        skipped: The reason for each site that couldn't be measured, by its path.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.skipped: dict[str, str] = {}
 
     def __str__(self) -> str:
         rows = [("site", "activation", "units", "dead", "sparsity", "mean", "std")]
         for path, s in self.items():
             numbers = (f"{s.dead:.1%}", f"{s.sparsity:.1%}", f"{s.mean:.3g}", f"{s.std:.3g}")
-            rows.append(
-                (path if path.isprintable() else repr(path), s.activation, str(s.units), *numbers)
-            )
+            rows.append((_printable(path), s.activation, str(s.units), *numbers))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         formats = [f"{{:{side}{width}}}" for side, width in zip("<<>>>>>", widths, strict=True)]
-        return "\n".join("  ".join(formats).format(*row) for row in rows)
+        lines = ["  ".join(formats).format(*row) for row in rows]
+        lines += [f"Not measured: {_printable(path)}, {why}" for path, why in self.skipped.items()]
+        return "\n".join(lines)
+
+
+def _printable(path: str) -> str:
+    return path if path.isprintable() else repr(path)
 
 
 def activation_stats(model: Any, data: Any, batch_size: int = 128) -> Stats:
@@ -52,43 +69,63 @@ def activation_stats(model: Any, data: Any, batch_size: int = 128) -> Stats:
 
     `data` is an array, a list or dict of arrays, or batches: a `tf.data` dataset, a
     `keras.utils.PyDataset` or another iterable, of inputs or of `(inputs, labels)`.
-    Masked steps don't count. Activations inside an RNN or in a layer's own code are left out.
+    A keras-hub task's data goes through its preprocessor. Masked steps don't count.
     """
-    sites = [
-        site
-        for site in find_sites(model)
-        if site.role != "code" and not site.recurrent and site.name not in _NOT_PER_UNIT
-    ]
-    if not sites:
-        raise ValueError(f"The model {model.name!r} has no activation layer or `activation=`.")
     if isinstance(data, tuple) and len(getattr(model, "inputs", ())) == 1:
         data = data[0]  # Inputs and labels, as for `validation_data`.
-    tallies = {id(site.layer): _Tally(site) for site in sites}
+    batches = _batches(data, batch_size)
+    if (first := next(batches, None)) is None:
+        raise ValueError("`data` holds no examples. A generator can only be read once.")
+    if not (sites := find_sites(model, first)):
+        raise ValueError(f"The model {model.name!r} applies no activation that we know.")
+    tallies = {id(site): _Tally(site) for site in sites if not _why_not(site)}
+    _measure(model, list(tallies.values()), itertools.chain([first], batches))
+    stats = Stats()
+    for site in sites:
+        tally, path = tallies.get(id(site)), site.path
+        while path in stats or path in stats.skipped:  # Only a functional model's names are unique.
+            path += "'"
+        if tally is not None and tally.count:
+            stats[path] = tally.result()
+        else:
+            stats.skipped[path] = (
+                f"{site.name}: {_why_not(site) or 'it was given no unmasked values'}"
+            )
+    return stats
+
+
+def _why_not(site: Site) -> str | None:
+    if site.name in _NOT_PER_UNIT:
+        return "it doesn't work on each unit alone"
+    if site.recurrent:
+        return "it runs inside an RNN's loop"
+    return "it is fixed in the layer's code" if site.role == "code" else None
+
+
+def _measure(model: Any, tallies: list["_Tally"], batches: Iterator[Any]) -> None:
+    follower = Follower()
+    by_layer = {id(t.site.layer): t for t in tallies if not t.site.slot}
+
+    def counted(tally: _Tally, function: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        y = function(x, *args, **kwargs)
+        with follower.paused():
+            rest = function(ops.zeros_like(x[:1]))
+        tally.add(y, rest, follower.mask_for(x), follower.axis_of(x, function, tally.site.layer))
+        return y
 
     def around(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        outputs = call(*args, **kwargs)
-        tally = tallies[id(layer)]
-        activation = call if tally.site.role == "layer" else layer.activation
-        # The layer's class, not the layer: a shared activation would count this call too.
-        if isinstance(activation, keras.layers.Layer):
-            activation = type(activation).call.__get__(activation)
-        rest = activation(ops.zeros_like(outputs[:1]))
-        tally.add(outputs, rest, getattr(args[0], "_keras_mask", None) if args else None)
-        return outputs
+        if id(layer) in by_layer and args and not follower.is_paused:
+            call = functools.partial(counted, by_layer[id(layer)], call)
+        return follower.around(layer, call, *args, **kwargs)
 
-    with intercept([site.layer for site in sites], around):
-        for batch in _batches(data, batch_size):
-            model(batch, training=False)
-    stats = Stats()
-    for tally in tallies.values():
-        if tally.count:
-            path = tally.site.path
-            while path in stats:  # Only a functional model demands unique names.
-                path += "'"
-            stats[path] = tally.result()
-    if not stats:
-        raise ValueError("`data` holds no examples. A generator can only be read once.")
-    return stats
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(intercept([model, *walk(model, operations=True).values()], around))
+        for tally in tallies:
+            if slot := tally.site.slot:
+                spy = functools.partial(counted, tally, slots.follow(tally.site.layer, slot))
+                stack.enter_context(slots.lent(tally.site.layer, slot, spy))
+        for batch in batches:
+            model(running.prepared(model, batch), training=False)
 
 
 class ActivationStatsLogger(keras.callbacks.Callback):
@@ -118,14 +155,13 @@ class _Tally:
         self.mean = self.squares = 0.0
         self.alive: dict[int, np.ndarray] = {}  # By width, as a shared layer can see several.
 
-    def add(self, outputs: Any, rest: Any, mask: Any) -> None:
+    def add(self, outputs: Any, rest: Any, mask: Any, axis: int) -> None:
         y, rest = (ops.convert_to_numpy(x).astype(float) for x in (outputs, rest))
         active = y > rest
-        layout = getattr(self.site.layer, "data_format", keras.config.image_data_format())
-        if y.ndim > 2 and layout == "channels_first" and not hasattr(self.site.layer, "units"):
-            y, active = np.moveaxis(y, 1, -1), np.moveaxis(active, 1, -1)
-        if mask is not None and getattr(self.site.layer, "supports_masking", False):
-            keep = ops.convert_to_numpy(mask).astype(bool)
+        if y.ndim > 1:
+            y, active = np.moveaxis(y, axis, -1), np.moveaxis(active, axis, -1)
+        keep = None if mask is None else ops.convert_to_numpy(mask).astype(bool)
+        if keep is not None and keep.shape == y.shape[: min(keep.ndim, y.ndim - 1)]:
             y, active = y[keep], active[keep]
         if not y.size:
             return
@@ -150,6 +186,8 @@ def _batches(data: Any, batch_size: int) -> Iterator[Any]:
         raise ValueError(f"`batch_size` must be at least 1. Received: batch_size={batch_size!r}")
     if hasattr(data, "to_numpy"):  # A pandas table.
         data = data.to_numpy()
+    if isinstance(data, list | tuple) and data and isinstance(data[0], str):
+        data = np.array(data, object)
     if hasattr(data, "shape") or isinstance(data, list | tuple | dict):
         lengths = {array.shape[0] if np.ndim(array) else None for array in tree.flatten(data)}
         if len(lengths) != 1 or None in lengths:
@@ -163,5 +201,4 @@ def _batches(data: Any, batch_size: int) -> Iterator[Any]:
     if isinstance(data, keras.utils.PyDataset):
         data = map(data.__getitem__, range(len(data)))
     for batch in data:
-        inputs = batch[0] if isinstance(batch, tuple | list) else batch
-        yield tree.map_structure(lambda x: x if ops.is_tensor(x) else np.asarray(x), inputs)
+        yield batch[0] if isinstance(batch, tuple | list) else batch

@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from keras_rectifiers_export.capture.load import load_model
 
 import keras_rectifiers as kr
 from backends import run_python
 from exporting import chain, mlp, normal, ops_in, run
 from keras_rectifiers_export import UsageError, to_onnx
+from keras_rectifiers_export.capture.load import load_model
 
 CUSTOM = """
 import keras

@@ -48,7 +48,7 @@ def test_unary_ops(path):
 
 @pytest.mark.parametrize(
     "name",
-    "arctan2 divide_no_nan floor_divide fmod heaviside hypot isclose maximum minimum mod power".split(),
+    ["arctan2", "divide_no_nan", "floor_divide", "fmod", "heaviside", "hypot", "isclose", "maximum", "minimum", "mod", "power"],
 )
 def test_binary_ops(name, path):
     if not hasattr(ops, name):
@@ -66,7 +66,7 @@ def test_the_sign_of_zero(path):
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "int64"])
 def test_integer_arithmetic(dtype, path):
-    names = "add subtract multiply floor_divide mod maximum minimum less equal bitwise_xor".split()
+    names = ["add", "subtract", "multiply", "floor_divide", "mod", "maximum", "minimum", "less", "equal", "bitwise_xor"]
 
     def function(x, y):
         results = [getattr(ops, name)(x, y) for name in names]
@@ -98,7 +98,7 @@ def test_integers_keep_every_digit(path):
 
 @pytest.mark.parametrize("opset", [17, 20])
 def test_reductions_with_nan_and_ties(opset, path):
-    names = "max min argmax argmin sum prod cumsum cumprod any all".split()
+    names = ["max", "min", "argmax", "argmin", "sum", "prod", "cumsum", "cumprod", "any", "all"]
     check(lambda x: [getattr(ops, name)(x, axis=1) for name in names], ROWS, path=path, opset=opset)
 
 

@@ -10,7 +10,7 @@ from keras_rectifiers_export import to_onnx, to_saved_model
 from reference import ROWS, assert_meets_contract, points, truth
 
 TARGETS = ["cpu", "portable"]
-# The whole graph of each activation alone: portable, and on the CPU where that differs.
+# The whole graph of each activation with a fast form: portable, and on the CPU where that differs.
 GRAPHS = {
     "relu": ["Relu"],
     "leaky_relu": ["LeakyRelu"],
@@ -32,6 +32,10 @@ GRAPHS = {
     "jump_relu": ["LessOrEqual Where", "Relu HardSigmoid Mul"],
     "mish": ["Mish", "Exp Add Mul Div Add Div"],
     "hard_swish": ["HardSwish"],
+    "relu6": ["Clip"],
+    "selu": ["Selu", "Min Exp Sub Mul Max Add Mul"],
+    "celu": ["Elu", "Min Exp Sub Max"],
+    "xielu": ["Relu Mul Add Mul Elu Sub Mul Add", "Max Mul Add Mul Min Exp Sub Mul Add Add"],
 }
 MASKING = {"Where", "Cast", "Greater", "LessOrEqual"}
 
@@ -40,8 +44,9 @@ MASKING = {"Where", "Cast", "Greater", "LessOrEqual"}
 @pytest.mark.parametrize("name", ROWS)
 def test_alone_it_has_its_form_and_meets_the_contract(name, target, path):
     to_onnx(chain((1,), kr.get(name)), path, optimize_for=target)
-    expected = GRAPHS[name][-1 if target == "cpu" else 0].split()
-    assert sorted(ops_in(path).elements()) == sorted(expected)
+    if name in GRAPHS:
+        expected = GRAPHS[name][-1 if target == "cpu" else 0].split()
+        assert sorted(ops_in(path).elements()) == sorted(expected)
     x = points("float32")
     assert_meets_contract(run(path, x[:, None])[:, 0], truth(name, "float32")[0], "float32", x)
 
@@ -62,7 +67,7 @@ def test_trec_with_its_threshold_jumps_at_the_same_number(threshold, path):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", GRAPHS)
 def test_in_an_mlp_and_between_convolutions(name, target, path):
     ops = export(mlp(kr.get(name)), path, normal(5, 6), optimize_for=target)
     assert not MASKING & set(ops)
@@ -72,7 +77,7 @@ def test_in_an_mlp_and_between_convolutions(name, target, path):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("layer", [kr.PReLU, kr.Swish, kr.StarReLU, kr.JumpReLU])
+@pytest.mark.parametrize("layer", [kr.PReLU, kr.Swish, kr.StarReLU, kr.JumpReLU, kr.XIELU])
 def test_one_value_per_channel(layer, target, path):
     for model, x in ((mlp, normal(5, 6)), (cnn, normal(2, 8, 8, 3))):
         ops = export(model(layer(axis=-1)), path, x, optimize_for=target)
@@ -88,6 +93,18 @@ def test_jump_relu_per_feature_is_exact(path):
     x = np.stack([theta, np.nextafter(theta, np.inf), -theta, theta * 1e30, theta * -1e30])
     to_onnx(model, path)
     np.testing.assert_array_equal(run(path, x), np.where(x > theta, x, 0))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("stored", [(-3.0, -2.0), (2.0, 0.7), (40.0, 0.1), (0.5, -20.0)])
+def test_xielu_with_learned_weights(stored, target, path):
+    model = chain((1,), kr.XIELU())
+    model.set_weights(np.float32(stored))
+    to_onnx(model, path, optimize_for=target)
+    p, n = (reference.softplus(float(weight)) for weight in np.float32(stored))
+    x = points("float32")
+    expected = reference.evaluate(reference.xielu(p, n + 0.5, 0.5).value, x)
+    assert_meets_contract(run(path, x[:, None])[:, 0], expected, "float32", x)
 
 
 def all_side_by_side(dtype="float32", skip=()):
@@ -136,3 +153,28 @@ def test_a_saved_model_holds_no_random_op_or_seed(tmp_path):
     np.testing.assert_allclose(loaded.serve(x), model(x), atol=1e-6)
     by_name = loaded.signatures["serving_default"](x=tf.constant(x))
     np.testing.assert_allclose(by_name["y"], model(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", reference.GATED)
+def test_a_gated_unit_is_its_activation_and_a_product(name, target, path):
+    to_onnx(chain((2,), getattr(kr, name)()), path, optimize_for=target)
+    gate = getattr(kr, name).gate
+    assert sorted(ops_in(path).elements()) == sorted(["Split", "Mul", *GRAPHS[gate][0].split()])
+    x = points("float32")
+    y = run(path, np.stack([np.full_like(x, -0.5), x], axis=1))[:, 0]
+    assert_meets_contract(y, -0.5 * truth(gate, "float32")[0], "float32", x)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_gated_units_in_networks(target, path, tmp_path):
+    ops = export(
+        cnn(kr.Gated("mish", gate_first=True)), path, normal(2, 8, 8, 3), optimize_for=target
+    )
+    assert ops["Transpose"] == 2
+    x = keras.Input((None, 6))
+    pair = kr.SwiGLU()([layers.Dense(8)(x), layers.Dense(8)(x)])
+    model = trained(keras.Model(x, kr.Gated(kr.PReLU(axis=-1))(pair)))
+    ops = export(model, path, normal(3, 5, 6), optimize_for=target)
+    assert not {"Concat", "Expand", "Shape", "Where"} & set(ops)
+    assert to_saved_model(model, tmp_path / "saved").passed

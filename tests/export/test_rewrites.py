@@ -1,16 +1,15 @@
 """Each rewrite on hand-made ONNX graphs: where it must fire, and where it must not."""
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import onnxruntime
 import pytest
-from keras_rectifiers_export.graph.builder import Builder, typed_value
-from keras_rectifiers_export.optimize import interface, optimize
-from keras_rectifiers_export.report import TensorInfo
 from onnx import TensorProto, helper, numpy_helper
 
 from exporting import normal, ops_in
+from keras_rectifiers_export.graph.builder import Builder, typed_value
+from keras_rectifiers_export.optimize import interface, optimize
+from keras_rectifiers_export.report import TensorInfo
 
 
 class Graph:

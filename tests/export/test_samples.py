@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from keras_rectifiers_export.capture.signature import resolve
 
 from exporting import chain
 from keras_rectifiers_export import UsageError
+from keras_rectifiers_export.capture.signature import resolve
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (4, 4, 4, 1)).astype("float32")
 LABELS = np.arange(4)

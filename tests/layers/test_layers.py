@@ -66,6 +66,8 @@ class TestEveryActivation:
         (kr.ESwish, "beta"),
         (kr.FlattenTSwish, "threshold"),
         (kr.JumpReLU, "bandwidth"),
+        (kr.CELU, "alpha"),
+        (kr.XIELU, "beta"),
     ],
 )
 def test_a_bad_number_is_refused_with_its_value(layer, argument, bad):
@@ -89,6 +91,8 @@ def test_a_bad_number_is_refused_with_its_value(layer, argument, bad):
         (lambda: kr.PReLU(float("nan")), "alpha_initializer=nan"),
         (lambda: kr.PReLU(channels=4), "needs an `axis`"),
         (lambda: kr.JumpReLU(0.0), "threshold_initializer=0.0"),
+        (lambda: kr.CELU(0), "alpha=0"),
+        (lambda: kr.XIELU(0.9), "beta must be lower"),
         (lambda: kr.get("eswich"), "The nearest are eswish"),
         (lambda: kr.get(None), "must be a string"),
     ],

@@ -8,7 +8,7 @@ from keras import ops
 import keras_rectifiers as kr
 import reference
 from backends import BACKEND, MODES, value_and_gradients
-from reference import CONTRACT, ROWS, assert_meets_contract, evaluate, points, truth
+from reference import CONTRACT, GATED, ROWS, assert_meets_contract, evaluate, points, truth
 
 
 def layer_for(name, dtype):
@@ -20,7 +20,8 @@ def test_every_public_layer_has_a_reference_row():
     public = {getattr(kr, name) for name in kr.__all__}
     layers = {c for c in public if isinstance(c, type) and issubclass(c, keras.layers.Layer)}
     assert set(kr.names()) == set(ROWS)
-    assert layers == {type(kr.get(name)) for name in ROWS}
+    gated = {kr.Gated, *(getattr(kr, name) for name in GATED)}
+    assert layers == {type(kr.get(name)) for name in ROWS} | gated
 
 
 @pytest.mark.parametrize("name", ROWS)
@@ -62,8 +63,13 @@ def test_nan_stays_nan_and_infinity_gives_the_limit_or_nan(name, mode):
         (lambda **kw: kr.TRec(0.5, keep_threshold=True, **kw), reference.jump(0.5)),
         (lambda **kw: kr.ELU(1.7, **kw), reference.elu(1.7)),
         (lambda **kw: kr.LeakyReLU(0.3, **kw), reference.leaky(0.3)),
+        (lambda **kw: kr.CELU(0.375, **kw), reference.celu(0.375)),
+        (
+            lambda **kw: kr.XIELU(0.25, 1, -1, **kw),
+            reference.xielu(reference.softplus(1), 0.25 + reference.softplus(-1), 0.25),
+        ),
     ],
-    ids=["trec", "elu", "leaky_relu"],
+    ids=["trec", "elu", "leaky_relu", "celu", "xielu"],
 )
 def test_other_arguments(make, row, dtype, mode):
     x = np.arange(-12, 12, 0.125).astype(points(dtype).dtype)
@@ -121,6 +127,9 @@ def test_published_extremes(name, x, y):
         ("prelu", "PReLU", {}),
         ("mish", "Mish", {}),
         ("hard_swish", "Hardswish", {}),
+        ("relu6", "ReLU6", {}),
+        ("selu", "SELU", {}),
+        ("celu", "CELU", {}),
     ],
 )
 def test_agrees_with_torch_nn(name, module, options):

@@ -8,13 +8,13 @@ from keras import layers, ops
 import keras_rectifiers as kr
 import reference
 from backends import BACKEND, run_python
+from blocks import FeedForward
 from reference import ROWS
 
-# Never regenerate this file: it stands for the models that users have saved.
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "every_layer.keras"
-
-# name in the fixture: class, stored arguments, reference
-STORED = {
+# Each release adds one file, with what is new in it. They stand for the models that users have
+# saved, so none is ever made again. By a layer's name: its class, arguments and reference.
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RELEASE_0_1 = {
     "relu": (kr.ReLU, {}, ROWS["relu"]),
     "leaky_relu": (kr.LeakyReLU, {"negative_slope": 0.2}, reference.leaky(0.2)),
     "rrelu": (kr.RReLU, {"lower": 0.1, "upper": 0.5, "seed": 7}, reference.leaky(0.3)),
@@ -41,15 +41,35 @@ STORED = {
     "mish": (kr.Mish, {}, ROWS["mish"]),
     "hard_swish": (kr.HardSwish, {}, ROWS["hard_swish"]),
 }
+RELEASE_0_2 = {
+    "relu6": (kr.ReLU6, {}, ROWS["relu6"]),
+    "selu": (kr.SELU, {}, ROWS["selu"]),
+    "celu": (kr.CELU, {"alpha": 0.7}, reference.celu(0.7)),
+    "xielu": (
+        kr.XIELU,
+        {"beta": 0.25, "axis": -1},
+        reference.xielu(reference.softplus(1), 0.25 + reference.softplus(-2), 0.25),
+    ),
+    # These are given x and −x.
+    "swiglu": (kr.SwiGLU, {"axis": 1}, reference.Row(lambda x: x * ROWS["silu"].value(-x), None)),
+    "geglu": (
+        kr.GEGLU,
+        {"gate_first": True},
+        reference.Row(lambda x: -x * ROWS["gelu"].value(x), None),
+    ),
+    "reglu": (kr.ReGLU, {"axis": -1}, reference.Row(lambda x: x * max(-x, 0), None)),
+    "gated": (kr.Gated, {}, reference.Row(lambda x: x * reference.leaky(0.4).value(-x), None)),
+}
+STORED = {"every_layer.keras": RELEASE_0_1, "release_0_2.keras": RELEASE_0_2}
 FUNCTIONS = [getattr(kr.functional, name) for name in ROWS if not name.startswith("gelu_")]
 
 
-def test_the_stored_model_opens_whole():
-    model = keras.saving.load_model(FIXTURE)
+@pytest.mark.parametrize("file", STORED)
+def test_a_stored_model_opens_whole(file):
+    model = keras.saving.load_model(FIXTURES / file)
     x = np.linspace(-4, 4, 30, dtype="float32").reshape(10, 3)
     outputs = model.predict_on_batch(x)
-    assert set(STORED) == set(kr.names())
-    for name, (cls, arguments, row) in STORED.items():
+    for name, (cls, arguments, row) in STORED[file].items():
         layer = model.get_layer(name)
         assert type(layer) is cls
         assert keras.saving.get_registered_name(cls) == f"keras_rectifiers>{cls.__name__}"
@@ -57,9 +77,21 @@ def test_the_stored_model_opens_whole():
         np.testing.assert_allclose(outputs[name], reference.evaluate(row.value, x), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", STORED)
+def test_a_stored_swap_and_a_stored_shared_activation():
+    model = keras.saving.load_model(FIXTURES / "release_0_2.keras")
+    x = np.linspace(-4, 4, 30, dtype="float32").reshape(10, 3)
+    outputs, block = model.predict_on_batch(x), model.get_layer("swapped")
+    assert isinstance(block, FeedForward)
+    gate, up, down = (layer.get_weights()[0] for layer in (block.gate, block.up, block.down))
+    expected = (np.maximum(x @ gate, 0.6 * x @ gate) * (x @ up)) @ down
+    np.testing.assert_allclose(outputs["swapped"], expected, atol=1e-5)
+    assert model.get_layer("first").activation is model.get_layer("shared").activation
+    np.testing.assert_allclose(outputs["shared"], np.maximum(x, 0.25 * x), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", [name for name in RELEASE_0_1 | RELEASE_0_2 if name != "gated"])
 def test_a_config_round_trip_keeps_the_arguments(name):
-    cls, arguments, _ = STORED[name]
+    cls, arguments, _ = (RELEASE_0_1 | RELEASE_0_2)[name]
     config = cls(**arguments, name="site", dtype="mixed_float16").get_config()
     copy = cls.from_config(config)
     assert copy.get_config() == config

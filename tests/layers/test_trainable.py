@@ -9,7 +9,11 @@ import reference
 from backends import MODES, value_and_gradients
 
 X = np.random.default_rng(0).normal(0, 2, (6, 3)).astype("float32")
-TRAINABLE = [kr.PReLU, kr.Swish, kr.StarReLU, kr.JumpReLU]
+TRAINABLE = [kr.PReLU, kr.Swish, kr.StarReLU, kr.JumpReLU, kr.XIELU]
+
+
+def stored_xielu(alpha_p, alpha_n):
+    return reference.xielu(reference.softplus(alpha_p), 0.5 + reference.softplus(alpha_n), 0.5)
 
 
 def run_with(layer):
@@ -27,6 +31,7 @@ def run_with(layer):
         (kr.PReLU, reference.leaky, [[0.1, -0.4, 1.5]]),
         (kr.Swish, reference.swish, [[0.5, 2.0, -1.0]]),
         (kr.StarReLU, reference.star, [[0.5, 2.0, -1.0], [0.1, 0.2, 0.3]]),
+        (kr.XIELU, stored_xielu, [[0.5, 2.0, -1.0], [0.1, -2.0, 3.0]]),
     ],
 )
 def test_weight_gradients_match_the_reference(layer, row, values, axis, mode):
@@ -63,6 +68,7 @@ def test_the_jump_relu_threshold_gets_the_rectangle_estimator(axis, mode):
         (kr.PReLU, reference.leaky(0.6), [0.6]),
         (kr.Swish, reference.swish(2), [2]),
         (kr.StarReLU, reference.star(0.5, 0.3), [0.5, 0.3]),
+        (kr.XIELU, stored_xielu(-0.5, 0.2), [-0.5, 0.2]),
         (lambda: kr.JumpReLU(0.5, bandwidth=0.1), reference.jump(1), [1]),
     ],
 )
@@ -113,3 +119,52 @@ def test_the_jump_relu_threshold_stays_positive():
     model.compile(keras.optimizers.SGD(100.0), "mse")
     model.train_on_batch(X, np.abs(X) + 1)
     np.testing.assert_allclose(model.get_weights()[0], 1e-6)
+
+
+def shared_by_two(activation):
+    steps = [layers.Dense(4, activation), layers.Dense(4, activation), layers.Dense(2)]
+    return keras.Sequential([keras.Input((3,)), *steps])
+
+
+@pytest.mark.parametrize("options", [{}, {"axis": -1}, {"axis": -1, "channels": 4}], ids=str)
+@pytest.mark.parametrize("layer", TRAINABLE)
+def test_one_activation_for_two_layers_is_still_one_after_loading(layer, options, tmp_path):
+    model = shared_by_two(layer(**options))
+    model(X)
+    model.set_weights([np.abs(weight) + 0.1 for weight in model.get_weights()])
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.layers[0].activation is loaded.layers[1].activation
+    np.testing.assert_array_equal(ops.convert_to_numpy(loaded(X)), ops.convert_to_numpy(model(X)))
+    again = keras.saving.load_model(tmp_path / "model.keras")
+    assert again.layers[0].activation is not loaded.layers[0].activation
+
+
+@pytest.mark.parametrize("file", ["model.weights.h5", "model.keras"])
+@pytest.mark.parametrize("layer", TRAINABLE)
+def test_weights_load_before_the_first_call(layer, file, tmp_path):
+    model, fresh = (shared_by_two(layer(axis=-1)) for _ in range(2))
+    model(X)
+    model.set_weights([np.abs(weight) + 0.1 for weight in model.get_weights()])
+    (model.save if file == "model.keras" else model.save_weights)(tmp_path / file)
+    fresh.load_weights(tmp_path / file)
+    np.testing.assert_array_equal(ops.convert_to_numpy(fresh(X)), ops.convert_to_numpy(model(X)))
+
+
+def test_a_model_saved_before_its_first_call_loads(tmp_path):
+    model = shared_by_two(kr.PReLU(axis=-1))
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_array_equal(ops.convert_to_numpy(loaded(X)), ops.convert_to_numpy(model(X)))
+
+
+def test_the_two_directions_of_a_recurrent_layer_keep_their_own_weights(tmp_path):
+    both = layers.Bidirectional(layers.SimpleRNN(2, kr.PReLU()))
+    model = keras.Sequential([keras.Input((3, 1)), both])
+    both.backward_layer.activation.set_weights([np.float32(0.7)])
+    model.save(tmp_path / "model.keras")
+    both = keras.saving.load_model(tmp_path / "model.keras").layers[0]
+    slopes = [
+        side.activation.get_weights()[0] for side in (both.forward_layer, both.backward_layer)
+    ]
+    np.testing.assert_allclose(slopes, [0.25, 0.7])

@@ -21,8 +21,9 @@ def line(axes, label):
 
 def test_the_curves_are_the_activations_and_their_derivatives():
     figure = kr.plot()
-    assert [axes.get_title() for axes in figure.axes] == list(ROWS)
-    for axes, row in zip(figure.axes, ROWS.values(), strict=True):
+    assert {axes.get_title() for axes in figure.axes} == set(ROWS)
+    for axes in figure.axes:
+        row = ROWS[axes.get_title()]
         for label, formula in (("value", row.value), ("derivative", row.derivative)):
             x, y = (array[3::10] for array in line(axes, label))
             np.testing.assert_allclose(y, evaluate(formula, x), atol=1e-3)

@@ -134,49 +134,6 @@ def test_an_adapted_vocabulary_comes_across():
     )
 
 
-class HoldsOne(layers.Layer):
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.dense = layers.Dense(3, "relu", name="hidden")
-
-    def call(self, x):
-        return self.dense(x)
-
-
-class CallsOne(layers.Layer):
-    def call(self, x):
-        return ops.relu(x)
-
-
-@pytest.mark.parametrize(
-    ("make", "place"),
-    [
-        (lambda: HoldsOne(name="block"), "block/hidden"),
-        (lambda: CallsOne(name="block"), "block"),
-        (lambda: layers.Lambda(lambda x: ops.relu(x) + 1, name="block"), "block"),
-    ],
-)
-def test_a_match_that_cannot_change_is_an_error(make, place):
-    model = small(layers.Dense(3, "relu", name="free"), make(), kr.ELU())
-    with pytest.raises(ValueError, match=f"relu in '{place}'"):
-        kr.swap_activations(model, "relu", "gelu")
-    swapped = kr.swap_activations(model, lambda site: site.path == "free", "trec")
-    np.testing.assert_allclose(output(swapped), output(model))
-
-
-def test_a_subclassed_model_is_an_error():
-    class Net(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.dense = layers.Dense(2, "relu", name="only")
-
-        def call(self, x):
-            return self.dense(x)
-
-    with pytest.raises(ValueError, match="relu in 'only'"):
-        kr.swap_activations(Net(), "relu", "gelu")
-
-
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

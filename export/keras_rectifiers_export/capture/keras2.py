@@ -47,9 +47,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "__operators__.getitem": lambda tensor, slice_spec, var=None: tensor[slice_spec],
 }
 _SAFE_FUNCTIONS = set(
-    "cast clip_by_value concat expand_dims identity reshape split squeeze stack tile transpose "
-    "where zeros_like ones_like compat.v1.shape compat.v1.squeeze compat.v1.transpose "
-    "linalg.matmul compat.v1.pad compat.v1.gather image.resize".split()
+    ["cast", "clip_by_value", "concat", "expand_dims", "identity", "reshape", "split", "squeeze", "stack", "tile", "transpose", "where", "zeros_like", "ones_like", "compat.v1.shape", "compat.v1.squeeze", "compat.v1.transpose", "linalg.matmul", "compat.v1.pad", "compat.v1.gather", "image.resize"]
 )
 
 

@@ -11,15 +11,12 @@ import numpy as np
 from .record import Graph, Op, Tensor
 
 MOVES = frozenset(
-    "BroadcastTo Cast CheckNumerics ConcatV2 EnsureShape ExpandDims GatherV2 Identity IdentityN "
-    "Pack Pad Reshape ReverseV2 Select SelectV2 Slice Split SplitV Squeeze StopGradient "
-    "StridedSlice Tile Transpose Unpack".split()
+    ["BroadcastTo", "Cast", "CheckNumerics", "ConcatV2", "EnsureShape", "ExpandDims", "GatherV2", "Identity", "IdentityN", "Pack", "Pad", "Reshape", "ReverseV2", "Select", "SelectV2", "Slice", "Split", "SplitV", "Squeeze", "StopGradient", "StridedSlice", "Tile", "Transpose", "Unpack"]
 )
 _KEEPS_SMALL = MOVES | set(
-    "Abs AddN AddV2 ClipByValue Cumprod Cumsum DivNoNan Max Maximum Mean Min Minimum Mul Neg "
-    "Prod RealDiv Relu Sum".split()
+    ["Abs", "AddN", "AddV2", "ClipByValue", "Cumprod", "Cumsum", "DivNoNan", "Max", "Maximum", "Mean", "Min", "Minimum", "Mul", "Neg", "Prod", "RealDiv", "Relu", "Sum"]
 )
-_DECISIONS = set("ArgMax ArgMin Greater GreaterEqual Less LessEqual TopKV2".split())
+_DECISIONS = set(["ArgMax", "ArgMin", "Greater", "GreaterEqual", "Less", "LessEqual", "TopKV2"])
 
 
 def magnified(graph: Graph) -> set[Tensor]:

@@ -17,7 +17,7 @@ END = 2**63 - 1  # A Slice's stop, for "to the end".
 
 _TYPED_ALIKE = ELEMENTWISE | {"Range"}
 _FOLDABLE = (ELEMENTWISE - STAND_INS) | REDUCTIONS
-_FOLDABLE |= set("Concat Flatten Gather Range Reshape Slice Squeeze Transpose Unsqueeze".split())
+_FOLDABLE |= set(["Concat", "Flatten", "Gather", "Range", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"])
 _GROWING = {"Expand", "Tile"}
 SMALL = 4096  # Elements up to which a constant may be written out rather than computed.
 

@@ -23,7 +23,7 @@ Contents = tuple[Dim | None, ...]
 _LONGEST_CONTENTS = 16
 _SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 _PREDICATES = set(
-    "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor".split()
+    ["And", "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual", "Not", "Or", "Xor"]
 )
 _symbols = itertools.count()
 

@@ -4,6 +4,7 @@ A form gives the bare activation. `emit` adds the scale and shift, which the fol
 moves into a neighbour where it can.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -94,6 +95,17 @@ def _fast_mish(op: Builder, x: ir.Value) -> ir.Value:
     return op.Div(x, op.Add(op.Div(2.0, op.Mul(e, op.Add(e, 2.0))), 1.0))
 
 
+def _xielu(
+    op: Builder, x: ir.Value, p: float, n: float, beta: float, cpu: bool = False
+) -> ir.Value:
+    unit = max(n, 1.0)  # Taken out of the sum, so that no term overflows before the result does.
+    right = op.Mul(x, op.Add(op.Mul(op.Max(x, 0.0) if cpu else op.Relu(x), p / unit), beta / unit))
+    bend = op.Sub(op.Exp(low := op.Min(x, 0.0)), low) if cpu else op.Sub(op.Elu(x), x)
+    y = op.Add(right, bend if n >= 1 else op.Mul(bend, n))
+    y = y if n <= 1 else op.Mul(y, n)
+    return op.Add(y, -n) if cpu else y
+
+
 def _square(op: Builder, x: ir.Value) -> ir.Value:
     return op.Mul(x, x)
 
@@ -116,6 +128,7 @@ _PORTABLE: dict[str, list[tuple[int, Form]]] = {
     "hard_swish": [(0, lambda op, x: op.HardSwish(x))],
     "hard_sigmoid": [(0, lambda op, x: op.HardSigmoid(x, alpha=1 / 6, beta=0.5))],
     "squared_relu": [(0, lambda op, x: _square(op, op.Relu(x)))],
+    "xielu": [(0, _xielu)],
 }
 
 _CPU: dict[str, Form] = {
@@ -123,6 +136,7 @@ _CPU: dict[str, Form] = {
     "mish": _fast_mish,
     "silu": _silu,
     "swish": _swish,
+    "xielu": functools.partial(_xielu, cpu=True),
 }
 
 

@@ -12,8 +12,7 @@ _DOUBLE, _FLOAT, _HALF = ir.DataType.DOUBLE, ir.DataType.FLOAT, ir.DataType.FLOA
 _WITH_WEIGHTS = {"Conv", "ConvTranspose", "GRU", "Gather", "LSTM", "MatMul", "RNN"}
 # Given float16, these can't overflow on the way to a result that fits, and make no decision.
 _TAME = set(
-    "Add Clip Concat Elu Gather GatherND Gelu HardSigmoid HardSwish LeakyRelu Max MaxPool Min Mul "
-    "Neg PRelu Pad Relu Selu Sigmoid Slice Split Sub Tanh Transpose".split()
+    ["Add", "Clip", "Concat", "Elu", "Gather", "GatherND", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "MaxPool", "Min", "Mul", "Neg", "PRelu", "Pad", "Relu", "Selu", "Sigmoid", "Slice", "Split", "Sub", "Tanh", "Transpose"]
 ) | set(RESHAPES)
 
 

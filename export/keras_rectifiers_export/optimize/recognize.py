@@ -57,6 +57,9 @@ _CURVES: dict[str, Callable[..., np.ndarray]] = {
     "hard_swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     "hard_sigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
     "squared_relu": lambda x: _relu(x) ** 2,
+    "xielu": lambda x, p, n, beta: np.where(
+        x > 0, x * (p * x + beta), n * np.expm1(x) + (beta - n) * x
+    ),
 }
 _GATES = ("dsilu", "gelu", "gelu_tanh", "silu", "swish")
 _JUMPS = ("thresholded_relu", "trec")  # They differ on NaN alone.
@@ -126,6 +129,9 @@ def _guesses(formula: Formula, x: np.ndarray, y: np.ndarray) -> Iterator[Activat
     yield guess("swish", np.log(gate / (1 - gate)))
     yield dataclasses.replace(guess("flatten_t_swish"), guarded=True)
     yield dataclasses.replace(guess("squared_relu", scale=one - zero), guarded=True)
+    p = (right - 2 * half_way + zero) * 2 / _FAR**2
+    beta = one - zero - p
+    yield guess("xielu", p, (left - zero + beta * _FAR) / (_FAR - 1), beta, scale=1)
     threshold = float(x[np.argmax(y != left) - 1])
     threshold = 0.0 if abs(threshold) < 1e-37 else threshold
     for kind in _JUMPS:
@@ -145,6 +151,10 @@ def _agrees(guess: Activation, x: np.ndarray, y: np.ndarray) -> bool:
         return False
     if guess.kind in ("celu", "swish") and guess.parameters[0] <= 0:
         return False
+    if guess.kind == "xielu":  # Its form takes n·x from beta·x, which cancels if they are close.
+        p, n, beta = guess.parameters
+        if min(p, beta) < 1e-6 or beta > min(1, 0.8 * n):
+            return False
 
     def curve(x: np.ndarray) -> np.ndarray:
         return guess.scale * _CURVES[guess.kind](x, *guess.parameters)

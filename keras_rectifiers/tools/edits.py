@@ -1,0 +1,128 @@
+"""Putting a new activation into a model, so that it is still there after saving and loading.
+
+A stock layer's config says what it holds. Any other class makes itself again from arguments that
+know nothing of the change. So such a layer gets a subclass of its own class, with the same name,
+whose config is the old one and a list of the edits, which loading makes again.
+"""
+
+import contextlib
+import copy
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from ..activations.gated import Gated
+from ..activations.tensors import register
+from . import slots
+from .identify import is_stock
+from .inspection import Layer, replaced
+
+# "route" and "slot" as a Site has them, "layer" as Keras serializes it, and its input's "shape".
+Edit = dict[str, Any]
+
+_serializing = threading.local()
+
+
+def apply(model: Layer, edits: Sequence[Edit]) -> None:
+    trails = [_make(model, edit) for edit in edits]
+    # Inner layers first, as an outer one needs no list if its config holds theirs.
+    notes: dict[int, tuple[int, Layer, list[tuple[Edit, list[Layer]]]]] = {}
+    for edit, trail in zip(edits, trails, strict=True):
+        for depth, holder in enumerate(trail):
+            if not is_stock(holder):
+                entry = (edit | {"route": edit["route"][depth:]}, trail[depth + 1 :])
+                notes.setdefault(id(holder), (depth, holder, []))[2].append(entry)
+    for _, holder, entries in sorted(notes.values(), key=lambda note: -note[0]):
+        told = _described_by(holder)
+        if own := [edit for edit, inner in entries if told.isdisjoint(map(id, inner))]:
+            holder.__class__ = _remembering(getattr(type(holder), "original", type(holder)))
+            vars(holder).setdefault("_swaps", _Record()).edits.extend(own)
+
+
+def _make(model: Layer, edit: Edit) -> list[Layer]:
+    """Make one edit, and give the layers on the way to it."""
+    trail = [model]
+    for address in edit["route"]:
+        trail.append(slots.follow(trail[-1], address))
+    new, slot = keras.saving.deserialize_keras_object(edit["layer"]), tuple(edit["slot"])
+    if not new.built and edit["shape"] is not None:
+        new.build(tuple(edit["shape"]))
+    if not slot:
+        slots.turn_into(trail.pop(), new, trail[-1])
+        return trail
+    holder = trail[-1]
+    if not is_stock(holder):
+        before = vars(holder).setdefault("_swaps", _Record()).before
+        before.setdefault(slot[0], getattr(holder, slot[0]))
+    if isinstance(holder, Gated) and is_stock(holder):
+        holder.__class__ = Gated  # A SwiGLU is no longer one.
+    slots.put(holder, slot, new)
+    return trail
+
+
+class _Record:
+    """A layer's edits, and the attributes that they replaced, out of sight of Keras's tracking."""
+
+    def __init__(self) -> None:
+        self.edits: list[Edit] = []
+        self.before: dict[str, Any] = {}
+
+
+def _original_config(layer: Layer) -> dict[str, Any]:
+    with contextlib.ExitStack() as stack:
+        for name, value in getattr(vars(layer).get("_swaps"), "before", {}).items():
+            stack.enter_context(replaced(vars(layer), name, value))
+        return getattr(type(layer), "original", type(layer)).get_config(layer)
+
+
+def _described_by(layer: Layer) -> set[int]:
+    """The edited layers whose own configs are part of this one's."""
+    _serializing.seen = seen = set()
+    try:
+        with contextlib.suppress(Exception):  # An inner layer needn't have a config that works.
+            keras.saving.serialize_keras_object(_original_config(layer))
+    finally:
+        del _serializing.seen
+    return seen
+
+
+class Swapped:
+    """What a saved file names in place of the class of a layer that has edits."""
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Layer:
+        layer = keras.saving.deserialize_keras_object(config["layer"])
+        if not layer.built and config["build"]:  # What is edited may be made in `build`.
+            layer.build_from_config(keras.saving.deserialize_keras_object(config["build"]))
+            layer.built = True
+        apply(layer, config["edits"])
+        return layer
+
+    def get_config(self) -> dict[str, Any]:
+        getattr(_serializing, "seen", set()).add(id(self))
+        layer: Layer = self
+        original = layer.original
+        entry = {
+            "module": original.__module__,
+            "class_name": original.__name__,
+            "registered_name": keras.saving.get_registered_name(original),
+            "config": keras.saving.serialize_keras_object(_original_config(layer)),
+        }
+        edits = copy.deepcopy(vars(layer)["_swaps"].edits)
+        return {"layer": entry, "build": layer.get_build_config(), "edits": edits}
+
+
+register(Swapped)
+
+
+@functools.cache
+def _remembering(original: type) -> type:
+    members = {"original": original, "__module__": original.__module__, "__doc__": original.__doc__}
+    members |= {"from_config": vars(Swapped)["from_config"], "get_config": Swapped.get_config}
+    cls = type(original)(original.__name__, (original,), members)
+    keras.saving.register_keras_serializable("keras_rectifiers", Swapped.__name__)(cls)
+    register(Swapped)  # The name goes on meaning the class that any process has.
+    return cls
