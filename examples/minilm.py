@@ -1,6 +1,6 @@
 """Export a pretrained sentence encoder, all-MiniLM-L6-v2 by the sentence-transformers project.
 
-It downloads 90 MB, and needs: pip install keras-hub huggingface_hub safetensors "keras==3.15.*"
+It downloads 90 MB, and needs the `hub` extra.
 """
 
 import keras_hub

@@ -1,5 +1,6 @@
 """Copying a trained model, whatever its classes."""
 
+import inspect
 import tempfile
 from typing import Any
 
@@ -17,7 +18,7 @@ def copy_of(model: Layer) -> Layer:
     layers = [model, *walk(model).values()]
     custom = {type(x).__name__: type(x) for x in layers if not is_stock(x)}
     copier = _Copier()
-    with keras.saving.custom_object_scope(custom):
+    with keras.saving.custom_object_scope(custom), slots.blank_weights():
         result = copier.copy_once(model)
     if shared := set(map(id, layers)) & set(map(id, walk(result).values())):
         name = next(layer.name for layer in layers if id(layer) in shared)
@@ -27,6 +28,21 @@ def copy_of(model: Layer) -> Layer:
         )
     _copy_state(model, result, set())
     return result
+
+
+def completed(config: dict[str, Any], layer: Layer) -> dict[str, Any]:
+    """`config` with the arguments that it forgot, as keras-hub's Llama does its tied embeddings."""
+    if hasattr(type(layer), "original") and "edits" in config:
+        return config
+    own, parameters = slots.attributes(layer), inspect.signature(type(layer).__init__).parameters
+    return config | {
+        name: own[name]
+        for name, parameter in parameters.items()
+        if name in own.keys() - config.keys()
+        and isinstance(own[name], _PLAIN)
+        and type(own[name]) is type(parameter.default)
+        and own[name] != parameter.default
+    }
 
 
 def _is_graph(layer: Layer) -> bool:
@@ -52,6 +68,8 @@ class _Copier:
             )
         try:
             config = dict(layer.get_config())
+            if not is_stock(layer):
+                config = completed(config, layer)
             if type(layer) is keras.layers.Lambda:  # Its config can't bring back a Python lambda.
                 shape = config.get("output_shape")
                 config |= {

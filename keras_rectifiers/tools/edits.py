@@ -17,6 +17,7 @@ import keras
 from ..activations.gated import Gated
 from ..activations.tensors import register
 from . import slots
+from .copying import completed
 from .identify import is_stock
 from .inspection import Layer, replaced
 
@@ -75,7 +76,7 @@ def _original_config(layer: Layer) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         for name, value in getattr(vars(layer).get("_swaps"), "before", {}).items():
             stack.enter_context(replaced(vars(layer), name, value))
-        return getattr(type(layer), "original", type(layer)).get_config(layer)
+        return completed(getattr(type(layer), "original", type(layer)).get_config(layer), layer)
 
 
 def _described_by(layer: Layer) -> set[int]:

@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops, tree
 
 from . import slots
-from .identify import LIBRARIES, is_stock, name_of, name_of_frame
+from .identify import KNOWN_NAMES, LIBRARIES, is_stock, name_of, name_of_frame
 from .inspection import Layer, intercept, is_plain_model, walk
 from .slots import Address
 
@@ -199,19 +199,23 @@ class _Watcher:
             self.observed.in_code.setdefault(id(layer), set()).update(name for name, _, _ in found)
 
     def _profile(self, frame: Any, event: str, argument: Any) -> None:
-        if self._open is not None:
-            if event == "return" and frame is self._open:
+        # This runs for every call that Python makes, so the cheapest tests come first.
+        if event == "call":
+            if frame.f_code.co_name in KNOWN_NAMES and self._open is None:
+                self._begin(frame)
+        elif event == "return":
+            if frame is self._open:
                 self._open, (name, x, _) = None, self._found[-1].pop()
                 self._found[-1].append((name, x, argument))
-        elif (
-            event == "call" and (name := name_of_frame(frame)) and _is_called_by_user(frame.f_back)
-        ):
-            names = frame.f_code.co_varnames
-            self._open = frame
-            self._found[-1].append((name, frame.f_locals.get(names[0]) if names else None, None))
-        elif event == "c_call" and _package(getattr(argument, "__module__", None)) == "torch":
-            if (name := name_of(argument)) and _is_called_by_user(frame):
+        elif event == "c_call" and argument.__name__ in KNOWN_NAMES and self._open is None:
+            name = name_of(argument)  # PyTorch's are written in C.
+            if name and _package(argument.__module__) == "torch" and _is_called_by_user(frame):
                 self._found[-1].append((name, None, None))
+
+    def _begin(self, frame: Any) -> None:
+        if (name := name_of_frame(frame)) and _is_called_by_user(frame.f_back):
+            names, self._open = frame.f_code.co_varnames, frame
+            self._found[-1].append((name, frame.f_locals.get(names[0]) if names else None, None))
 
 
 def _is_called_by_user(frame: Any) -> bool:

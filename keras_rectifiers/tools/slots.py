@@ -1,13 +1,16 @@
 """Where a layer holds things, and changing that once the layer is built.
 
 Keras has no public way to list a layer's own attributes apart from its bookkeeping, to give a
-built layer a new sublayer, or to change a node of a graph. All that reaches past it is here.
+built layer a new sublayer, to change a node of a graph, or to build a layer without drawing its
+weights. All that reaches past it is here.
 """
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import keras
 
@@ -17,6 +20,7 @@ from .inspection import Layer, replaced
 Address = tuple[str | int, ...]
 
 _WIRING = ("_inbound_nodes", "_outbound_nodes", "_parent_path", "_path")
+_blanking = threading.RLock()
 
 
 @functools.cache
@@ -107,3 +111,20 @@ def turn_into(old: Any, new: Layer, holder: Layer) -> None:
     vars(old).update(vars(new) | wiring)
     if not any(old is inner for inner in holder._layers):  # It was an op.
         holder._layers.append(old)
+
+
+@contextlib.contextmanager
+def blank_weights() -> Iterator[None]:
+    """Inside the block, this thread's new kernels are zeros. Drawing them is half a copy's cost."""
+    owner = threading.get_ident()
+    random = (keras.initializers.VarianceScaling, keras.initializers.RandomNormal)
+
+    def blank(layer: Layer, *args: Any, **options: Any) -> Any:
+        if threading.get_ident() == owner and isinstance(options.get("initializer"), random):
+            options["initializer"] = "zeros"
+        return add_weight(layer, *args, **options)
+
+    with _blanking:
+        add_weight = keras.layers.Layer.add_weight
+        with mock.patch.object(keras.layers.Layer, "add_weight", blank):
+            yield

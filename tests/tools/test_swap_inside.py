@@ -76,7 +76,7 @@ def test_the_swap_and_what_it_learned_open_in_a_new_process(tmp_path):
 class Backbone(keras.Model):
     """A graph that is made again from its arguments, as keras-hub's are."""
 
-    def __init__(self, depth, **kwargs):
+    def __init__(self, depth=1, **kwargs):
         self.blocks = [FeedForward("function", name=f"block_{i}") for i in range(depth)]
         x = inputs = keras.Input((4,))
         for block in self.blocks:
@@ -85,7 +85,7 @@ class Backbone(keras.Model):
         self.depth = depth
 
     def get_config(self):
-        return {"depth": self.depth, "name": self.name}
+        return {"name": self.name}  # It forgets an argument, as one of theirs does.
 
     @classmethod
     def from_config(cls, config):

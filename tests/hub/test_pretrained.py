@@ -1,0 +1,81 @@
+"""The pretrained models that the docs name. They are downloaded from Hugging Face."""
+
+import importlib
+import re
+from pathlib import Path
+
+import keras
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import keras_rectifiers as kr
+from backends import run_python
+from exporting import ops_in, run
+from keras_rectifiers_export import ExportError, to_onnx, to_saved_model
+
+pytestmark = pytest.mark.hub
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+MINILM, RESNET = "hf://sentence-transformers/all-MiniLM-L6-v2", "hf://timm/resnet18.a1_in1k"
+
+
+@pytest.fixture(scope="module")
+def models():
+    return importlib.import_module("keras_hub").models
+
+
+@pytest.fixture(scope="module")
+def photos():
+    return np.stack(importlib.import_module("sklearn.datasets").load_sample_images().images)
+
+
+def test_the_language_model_example(tmp_path):
+    output = run_python(EXAMPLES / "language_model.py", cwd=tmp_path)
+    blocks = re.findall(r"^ +\d+ +([\d.]+)% +([\d.]+)%$", output, re.M)
+    assert len(blocks) == 30 and all(float(a) == 0 and float(b) > 25 for a, b in blocks)
+    before, after = re.search(r"Loss: ([\d.]+) with SiLU, ([\d.]+) with ReLU", output).groups()
+    assert float(before) < 4 < float(after) and f"saving and loading: {after}" in output
+    found = ops_in(onnx.load(tmp_path / "smollm_relu.onnx"))
+    assert (found["Relu"], found["Sigmoid"], found["Einsum"]) == (30, 0, 0) and found.total() < 2000
+
+
+def test_the_photo_example(tmp_path):
+    output = run_python(EXAMPLES / "photos.py", cwd=tmp_path)
+    classes = re.findall(r"onnxruntime (\d+)  Keras (\d+)", output)
+    assert len(classes) == 4 and all(ours == theirs for ours, theirs in classes)
+
+
+def test_the_sentence_encoder_example(tmp_path):
+    output = run_python(EXAMPLES / "minilm.py", cwd=tmp_path)
+    same, near, far = map(float, re.findall(r"^ *(-?\d\.\d\d)  ", output, re.M))
+    assert same == 1 and near > 0.5 and far < 0.2
+
+
+def test_a_classifier_keeps_its_preprocessor_through_swaps_and_statistics(models, photos, tmp_path):
+    model = models.ImageClassifier.from_preset(RESNET)
+    expected = model.predict(photos, verbose=0)
+    kr.swap_activations(model, "relu", "trec").save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert type(loaded) is type(model)
+    assert {site.name for site in kr.find_sites(loaded)} == {"trec"}
+    np.testing.assert_allclose(loaded.predict(photos, verbose=0), expected, atol=1e-4)
+
+    path, stats = next(iter(kr.activation_stats(model, photos).items()))
+    first = keras.Model(model.backbone.input, model.backbone.get_layer(path.split("/")[-1]).output)
+    assert stats.mean == pytest.approx(np.mean(first(model.preprocessor(photos))), rel=1e-4)
+
+
+def test_a_tokenizer_is_refused_and_its_token_ids_export(models, tmp_path):
+    model = models.BertTextClassifier.from_preset(MINILM, num_classes=2)
+    model.preprocessor.sequence_length = 16
+    sentences, path = ["A cat sat.", "Hello there, world"], tmp_path / "model.onnx"
+    for export in (to_onnx, to_saved_model):
+        with pytest.raises(ExportError, match=r"sample=model\.preprocessor\("):
+            export(model, path, sentences)
+    ids = {name: np.asarray(x) for name, x in model.preprocessor(sentences).items()}
+    assert "preprocessor" in " ".join(to_onnx(model, path, ids).notes)
+    inputs = onnxruntime.InferenceSession(path).get_inputs()
+    y = run(path, *(ids[x.name].astype(x.type[7:-1]) for x in inputs))
+    np.testing.assert_allclose(y, model.predict(sentences, verbose=0), atol=1e-5)
