@@ -31,7 +31,9 @@ inputs = {"token_ids": ids, "padding_mask": np.ones_like(ids)}
 def loss(backbone):
     """The mean cross-entropy of each next token, in nats."""
     logits = backbone.token_embedding(backbone(inputs), reverse=True)
-    each = keras.losses.sparse_categorical_crossentropy(ids[:, 1:], logits[:, :-1], from_logits=True)
+    each = keras.losses.sparse_categorical_crossentropy(
+        ids[:, 1:], logits[:, :-1], from_logits=True
+    )
     return float(np.mean(each))
 
 

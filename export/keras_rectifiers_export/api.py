@@ -83,9 +83,11 @@ def to_onnx(
         )
         begin("rewriting the graph")
         rewrites = optimize(onnx_model, optimize_for, dtype)
-        sides = (capture.inputs, capture.output_axes(outputs))
-        sides = [[x.channels_first() if x.name in moved else x for x in side] for side in sides]
-        interface.finish(onnx_model, *sides, capture.fingerprint, capture.layer_paths)
+        inputs, outputs = (
+            [x.channels_first() if x.name in moved else x for x in side]
+            for side in (capture.inputs, capture.output_axes(outputs))
+        )
+        interface.finish(onnx_model, inputs, outputs, capture.fingerprint, capture.layer_paths)
         exact = new.with_name("float32.onnx") if dtype == "int8" else new
         onnx_file.save(onnx_model, exact, _metadata(metadata, moved))
         del onnx_model, trace  # The check loads its own copy.

@@ -51,7 +51,8 @@ class OnnxCheckpoint(keras.callbacks.Callback):
             raise UsageError(f'`mode` must be "auto", "min" or "max". Received: mode={mode!r}')
         if save_freq != "epoch" and not (type(save_freq) is int and save_freq > 0):
             raise UsageError(
-                f'`save_freq` must be "epoch" or a number of batches. Received: save_freq={save_freq!r}'
+                '`save_freq` must be "epoch" or a number of batches. '
+                f"Received: save_freq={save_freq!r}"
             )
         if hasattr(sample, "__next__"):
             raise UsageError("`sample` is read at each export. Pass arrays, a list or a dataset.")
@@ -60,7 +61,8 @@ class OnnxCheckpoint(keras.callbacks.Callback):
         options.require_valid(**{k: v for k, v in export_options.items() if k in checked})
         self.filepath, self.monitor, self.verbose = os.fspath(filepath), monitor, verbose
         self.save_best_only, self.mode, self.save_freq = save_best_only, mode, save_freq
-        self.sample, self.export_options = sample, {"progress": False} | export_options
+        self.sample = sample
+        self.export_options: dict[str, Any] = {"progress": False} | export_options
         self.best = initial_value_threshold
         self.report: Report | None = None
         self._epoch = self._batches = self._last_batch = 0
@@ -100,8 +102,8 @@ class OnnxCheckpoint(keras.callbacks.Callback):
 
     def _improves(self, logs: Mapping[str, Any]) -> bool:
         if self.monitor not in logs:  # ModelCheckpoint saves then, too.
-            message = f"{self.monitor!r} isn't logged, so the best model can't be told. Logged: {list(logs)}"
-            warnings.warn(message, stacklevel=2)
+            message = f"{self.monitor!r} isn't logged, so the best model can't be told."
+            warnings.warn(f"{message} Logged: {list(logs)}", stacklevel=2)
             return True
         value = float(logs[self.monitor])
         if self.best is None or math.isnan(value):

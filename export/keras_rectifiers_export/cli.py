@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="[NAME=]SIZES",
-            help="fix or free an input's sizes, as in image=1,224,224,3 or ids=?,?; may be repeated",
+            help="fix or free an input's sizes, as in image=1,224,224,3 or ids=?,? (repeatable)",
         )
         add(
             "--channels-first",

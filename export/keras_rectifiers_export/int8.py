@@ -1,4 +1,4 @@
-"""From a verified float32 file to an 8-bit one that meets its limit, with the fewest layers spared."""
+"""From a verified float32 file to an 8-bit one that meets its limit and spares few layers."""
 
 import math
 import statistics
@@ -32,12 +32,13 @@ def require_a_sample(capture: Capture) -> None:
     if capture.sample is None or sum(len(arrays[0]) for arrays in capture.sample) < 2:
         raise UsageError(
             'dtype="int8" needs a sample of real inputs (--sample on the command line), with at '
-            "least two examples and best a few hundred: half set the ranges, and half judge the file."
+            "least two examples and best a few hundred: half set the ranges, and half judge "
+            "the file."
         )
 
 
 def _split(sample: Sample) -> tuple[Sample, Sample]:
-    """Every other row calibrates, so that a sample sorted by class has all classes on both sides."""
+    """Every other row calibrates, so a sample sorted by class has all classes on both sides."""
     calibration, held_out, seen = [], [], 0
     stride = 2 * math.ceil(sum(len(arrays[0]) for arrays in sample) / (2 * _MOST_CALIBRATION_ROWS))
     for arrays in sample:
@@ -97,7 +98,7 @@ def quantize(
 
 def _probe(feed: Mapping[str, np.ndarray], pairing: Pairing) -> dict[str, np.ndarray]:
     """A few rows, since they run once for each layer."""
-    rows = pairing.fixed_batch or min(2**19 // sum(x[0].size for x in feed.values()) or 1, 32)
+    rows = pairing.fixed_batch or min(2**19 // sum(x[:1].size for x in feed.values()) or 1, 32)
     return {name: x[:rows] for name, x in feed.items()}
 
 

@@ -75,8 +75,8 @@ class Gated(keras.layers.Layer):
         shape = list(input_shape)
         if not -len(shape) <= self.axis < len(shape) or (shape[self.axis] or 0) % 2:
             raise ValueError(
-                f"{type(self).__name__} halves `axis` into a value and a gate, so that axis needs an "
-                "even size. Double the width of the layer before it, or pass [value, gate]. "
+                f"{type(self).__name__} halves `axis` into a value and a gate, so that axis needs "
+                "an even size. Double the width of the layer before it, or pass [value, gate]. "
                 f"Received: axis={self.axis}, input_shape={tuple(shape)}"
             )
         shape[self.axis] = shape[self.axis] and shape[self.axis] // 2

@@ -168,7 +168,7 @@ class ReLU6(Rectifier):
 
 @named
 class SELU(Rectifier):
-    """An ELU scaled so that its outputs keep zero mean and unit variance (Klambauer et al. 2017)."""
+    """An ELU scaled to keep its outputs at zero mean and unit variance (Klambauer et al. 2017)."""
 
     function = functions.selu
 

@@ -81,7 +81,8 @@ class _Copier:
                     **config | {"output_shape": None if isinstance(shape, dict) else shape}
                 )
             if is_stock(layer) and "activation" in config:
-                config["activation"] = getattr(layer, "cell", layer).activation
+                owner: Any = getattr(layer, "cell", layer)
+                config["activation"] = owner.activation
             return type(layer).from_config({k: self._own(v) for k, v in config.items()})
         except (TypeError, NotImplementedError, AttributeError) as error:
             raise ValueError(
@@ -122,7 +123,7 @@ def _copy_state(old: Layer, new: Layer, done: set[int]) -> None:
             for k, v in own.items()
             if isinstance(v, _PLAIN) or (name_of(v) and not isinstance(v, keras.Operation))
         }
-        vars(new).update(
+        new.__dict__.update(
             {
                 k: v
                 for k, v in plain.items()

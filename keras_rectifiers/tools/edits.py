@@ -39,7 +39,8 @@ def apply(model: Layer, edits: Sequence[Edit]) -> None:
     for _, holder, entries in sorted(notes.values(), key=lambda note: -note[0]):
         told = _described_by(holder)
         if own := [edit for edit, inner in entries if told.isdisjoint(map(id, inner))]:
-            holder.__class__ = _remembering(getattr(type(holder), "original", type(holder)))
+            original: Any = getattr(type(holder), "original", type(holder))
+            holder.__class__ = _remembering(original)
             vars(holder).setdefault("_swaps", _Record()).edits.extend(own)
 
 
@@ -56,7 +57,7 @@ def _make(model: Layer, edit: Edit) -> list[Layer]:
         return trail
     holder = trail[-1]
     if not is_stock(holder):
-        before = vars(holder).setdefault("_swaps", _Record()).before
+        before = holder.__dict__.setdefault("_swaps", _Record()).before
         before.setdefault(slot[0], getattr(holder, slot[0]))
     if isinstance(holder, Gated) and is_stock(holder):
         holder.__class__ = Gated  # A SwiGLU is no longer one.
@@ -81,7 +82,8 @@ def _original_config(layer: Layer) -> dict[str, Any]:
 
 def _described_by(layer: Layer) -> set[int]:
     """The edited layers whose own configs are part of this one's."""
-    _serializing.seen = seen = set()
+    seen: set[int] = set()
+    _serializing.seen = seen
     try:
         with contextlib.suppress(Exception):  # An inner layer needn't have a config that works.
             keras.saving.serialize_keras_object(_original_config(layer))
@@ -103,7 +105,7 @@ class Swapped:
         return layer
 
     def get_config(self) -> dict[str, Any]:
-        getattr(_serializing, "seen", set()).add(id(self))
+        getattr(_serializing, "seen", set[int]()).add(id(self))
         layer: Layer = self
         original = layer.original
         entry = {

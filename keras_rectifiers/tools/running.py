@@ -158,7 +158,8 @@ class _Watcher:
         self._open: Any = None  # The frame of the activation that is running.
 
     def _run(self, watch: bool, call: Callable[[], Any]) -> tuple[Any, list[tuple[str, Any, Any]]]:
-        before, found = sys.getprofile(), []
+        before = sys.getprofile()
+        found: list[tuple[str, Any, Any]] = []
         self._found.append(found)
         sys.setprofile(self._profile if watch else None)
         try:
@@ -208,9 +209,9 @@ class _Watcher:
                 self._open, (name, x, _) = None, self._found[-1].pop()
                 self._found[-1].append((name, x, argument))
         elif event == "c_call" and argument.__name__ in KNOWN_NAMES and self._open is None:
-            name = name_of(argument)  # PyTorch's are written in C.
-            if name and _package(argument.__module__) == "torch" and _is_called_by_user(frame):
-                self._found[-1].append((name, None, None))
+            known = name_of(argument)  # PyTorch's are written in C.
+            if known and _package(argument.__module__) == "torch" and _is_called_by_user(frame):
+                self._found[-1].append((known, None, None))
 
     def _begin(self, frame: Any) -> None:
         if (name := name_of_frame(frame)) and _is_called_by_user(frame.f_back):

@@ -113,12 +113,14 @@ class _Search:
                 yield site(
                     called or name_of(item) or "custom", role, () if role == "layer" else address
                 )
+            if address[0] == "recurrent_activation":
+                continue
             if isinstance(item, keras.Operation):
                 inner_path = f"{path}/{item.name}" if path else item.name
-                if address[0] != "recurrent_activation":
-                    yield from self.visit(item, inner_path, (*route, address), recurrent_inside)
-            elif not is_argument and not is_stock(layer) and address[0] != "recurrent_activation":
-                if name := (called if self.ran else name_of(item)):
+                yield from self.visit(item, inner_path, (*route, address), recurrent_inside)
+            elif not is_argument and not is_stock(layer):
+                name = called if self.ran else name_of(item)
+                if name:
                     yield site(name, "attribute", address)
         yield from (site(name, "code") for name in sorted(self.observed.in_code.get(id(layer), ())))
 

@@ -35,10 +35,10 @@ def swap_activations(model: Any, old: Selector, new: Any, sample: Any = None) ->
     if stuck := [site for site in chosen if not site.replaceable]:
         places = ", ".join(f"{site.name} in {site.path!r}" for site in stuck)
         raise ValueError(
-            f"Can't swap {places}: it is fixed in code there. What a layer holds can be swapped, so "
-            f"write `self.activation = {_spelling(stuck[0].name)}` in its __init__ and "
-            "`self.activation(x)` in its call, or make a Lambda's activation a layer of its own. Or "
-            "pass a predicate as `old` that leaves these places out by their `path`."
+            f"Can't swap {places}: it is fixed in code there. What a layer holds can be swapped, "
+            f"so write `self.activation = {_spelling(stuck[0].name)}` in its __init__ and "
+            "`self.activation(x)` in its call, or make a Lambda's activation a layer of its own. "
+            "Or pass a predicate as `old` that leaves these places out by their `path`."
         )
     result = copy_of(model)
     custom = {type(template).__name__: type(template)}

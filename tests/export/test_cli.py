@@ -1,11 +1,14 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import keras
 import numpy as np
+import onnx
 import pytest
 from keras import layers
 
@@ -115,3 +118,40 @@ def test_a_name_cannot_steer_the_terminal(path):
 def test_the_stages_keep_apart(stage, banned):
     code = f"import sys, keras_rectifiers_export.{stage}; print(*sys.modules)"
     assert not banned & set(run_python("-c", code).split())
+
+
+def test_the_version():
+    assert command("--version")[:2] == (0, f"keras-rectifiers {version('keras-rectifiers')}\n")
+
+
+@pytest.mark.slow
+def test_sizes_layout_metadata_and_int8(tmp_path):
+    model = chain((8, 8, 3), layers.Conv2D(8, 3), layers.GlobalMaxPooling2D(), layers.Dense(4))
+    model.save(tmp_path / "m.keras")
+    np.save(tmp_path / "x.npy", normal(20, 8, 8, 3))
+    files, x = ["m.keras", "m.onnx"], normal(1, 9, 12, 3)
+
+    options = ["--input", "x=1,?,?,3", "--metadata", "labels=a=b,c", "--channels-first"]
+    status, out, err, _ = command("export", *files, *options, cwd=tmp_path)
+    assert status == 0 and re.search(r"x \[1, 3, \w+, \w+\]", out), err
+    expected = model.layers[2](np.max(model.layers[0](x), axis=(1, 2)))
+    np.testing.assert_allclose(run(tmp_path / "m.onnx", np.moveaxis(x, 3, 1)), expected, atol=1e-5)
+    assert {e.key: e.value for e in onnx.load(tmp_path / "m.onnx").metadata_props}[
+        "labels"
+    ] == "a=b,c"
+
+    for action in ("export", "verify"):
+        status, out, _, noise = command(
+            action, *files, "--dtype", "int8", "--sample", "x.npy", cwd=tmp_path
+        )
+        assert (status, noise) == (0, []) and "int8" in out and "of its spread" in out
+
+    (tmp_path / "x.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:50])
+    for bad in (
+        ["--sample", "x.npy"],
+        ["--input", "y=1,8,8,3"],
+        ["--input", "x=1,8"],
+        ["--dtype", "int8"],
+    ):
+        status, _, err, _ = command("export", *files, *bad, cwd=tmp_path)
+        assert status == 2 and "Unexpected" not in err

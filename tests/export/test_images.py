@@ -10,7 +10,16 @@ from keras import layers, ops
 from exporting import Step, around, assert_agrees, chain, normal, ops_in, run, trained
 from keras_rectifiers_export import to_onnx, verify
 
-INTERPOLATIONS = ["bilinear", "nearest", "bicubic", "lanczos3", "lanczos5", "area", "gaussian", "mitchellcubic"]
+INTERPOLATIONS = [
+    "bilinear",
+    "nearest",
+    "bicubic",
+    "lanczos3",
+    "lanczos5",
+    "area",
+    "gaussian",
+    "mitchellcubic",
+]
 
 
 def side_by_side(steps, x, free):

@@ -48,7 +48,19 @@ def test_unary_ops(path):
 
 @pytest.mark.parametrize(
     "name",
-    ["arctan2", "divide_no_nan", "floor_divide", "fmod", "heaviside", "hypot", "isclose", "maximum", "minimum", "mod", "power"],
+    [
+        "arctan2",
+        "divide_no_nan",
+        "floor_divide",
+        "fmod",
+        "heaviside",
+        "hypot",
+        "isclose",
+        "maximum",
+        "minimum",
+        "mod",
+        "power",
+    ],
 )
 def test_binary_ops(name, path):
     if not hasattr(ops, name):
@@ -66,7 +78,18 @@ def test_the_sign_of_zero(path):
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "int64"])
 def test_integer_arithmetic(dtype, path):
-    names = ["add", "subtract", "multiply", "floor_divide", "mod", "maximum", "minimum", "less", "equal", "bitwise_xor"]
+    names = [
+        "add",
+        "subtract",
+        "multiply",
+        "floor_divide",
+        "mod",
+        "maximum",
+        "minimum",
+        "less",
+        "equal",
+        "bitwise_xor",
+    ]
 
     def function(x, y):
         results = [getattr(ops, name)(x, y) for name in names]

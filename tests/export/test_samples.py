@@ -1,12 +1,17 @@
 """Samples as people save them."""
 
+import re
+
 import keras
 import numpy as np
+import pandas as pd
 import pytest
-from keras import layers
+import tensorflow as tf
+from keras import layers, ops
 
-from exporting import chain
-from keras_rectifiers_export import UsageError
+from exporting import chain, normal
+from keras_rectifiers_export import UsageError, to_onnx
+from keras_rectifiers_export.capture import Capture
 from keras_rectifiers_export.capture.signature import resolve
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (4, 4, 4, 1)).astype("float32")
@@ -112,3 +117,101 @@ def test_unreadable_files(tmp_path):
     for name in ("pickled.npy", "pickled.npz", "cut.npz", "table.csv", "empty.npy", "missing.npy"):
         with pytest.raises(UsageError, match="Can't read the sample"):
             resolve(image_model(), tmp_path / name, None)
+
+
+def people():
+    age, city = keras.Input((1,), name="age"), keras.Input((), dtype="string", name="city")
+    code = layers.StringLookup(vocabulary=["Oslo", "Lima"], output_mode="one_hot")(city)
+    filled = ops.where(ops.isnan(age), 40.0, age)
+    return keras.Model(
+        {"age": age, "city": city}, layers.Dense(2)(ops.concatenate([filled, code], -1))
+    )
+
+
+def seen_by_the_check(model, sample):
+    """The sample as the export reads it, in one piece."""
+    batches = Capture(model, sample, None).sample
+    return [np.concatenate(arrays) for arrays in zip(*batches, strict=True)]
+
+
+@pytest.mark.parametrize("age", ["float64", "Float32", "Int64", "object", "category"])
+@pytest.mark.parametrize("city", ["object", "string", "category"])
+def test_a_data_frame(age, city, path):
+    frame = pd.DataFrame(
+        {
+            "when": pd.date_range("2020-01-01", periods=3),
+            "city": pd.Series(["Lima", None, "Zürich"]).astype(city),
+            "notes": [[1], {}, "x"],
+            "age": pd.Series([31, 5, None]).astype(age),
+        },
+    ).set_axis([7, 7, 2])
+    ages, cities = seen_by_the_check(people(), frame)
+    np.testing.assert_array_equal(ages, np.float32([[31], [5], [np.nan]]), strict=True)
+    assert list(cities) == ["Lima", "", "Zürich"]
+    if age == city:
+        assert "sample of 3" in to_onnx(people(), path, frame).cases
+
+
+def test_a_data_frame_as_one_matrix_and_one_that_lacks_a_column():
+    frame = pd.DataFrame({"b": [1, 2], "a": [0.5, 1.5], "c": [True, False]})
+    (x,) = seen_by_the_check(chain((3,), layers.Dense(1)), frame)
+    np.testing.assert_array_equal(x, [[1, 0.5, 1], [2, 1.5, 0]])
+    with pytest.raises(UsageError, match="city"):
+        seen_by_the_check(people(), pd.DataFrame({"age": [1], "City name": ["Oslo"]}))
+
+
+ROWS = normal(10, 3)
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return ROWS[5 * index : 5 * index + 5], np.zeros(5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tf.data.Dataset.from_tensor_slices(ROWS).batch(4),
+        lambda: tf.data.Dataset.from_tensor_slices((ROWS, ROWS[:, 0])).batch(4),
+        lambda: tf.data.Dataset.from_tensor_slices((ROWS, ROWS, ROWS[:, 0])).batch(4),
+        lambda: tf.data.Dataset.from_tensor_slices(({"x": ROWS, "id": ROWS}, ROWS)).batch(4),
+        lambda: tf.data.Dataset.from_tensor_slices((ROWS, ROWS[:, 0])),
+        lambda: ((ROWS[i : i + 3], None) for i in range(0, 10, 3)),
+        Batches,
+        lambda: ROWS.astype(object),
+    ],
+)
+def test_batches_with_and_without_labels(make):
+    (x,) = seen_by_the_check(chain((3,), layers.Dense(1)), make())
+    np.testing.assert_array_equal(x, ROWS, strict=True)
+
+
+def test_an_endless_dataset_is_read_up_to_a_limit(path):
+    endless = tf.data.Dataset.from_tensor_slices(ROWS).repeat().batch(256)
+    report = to_onnx(chain((3,), layers.Dense(1)), path, endless)
+    assert re.search("2,?048", str(report))
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("form", [list, tuple, np.array, pd.Series, tf.constant])
+def test_strings(form, shape, path):
+    model = chain(shape, layers.TextVectorization(vocabulary=["b"]), dtype="string")
+    (x,) = seen_by_the_check(model, form(["a b", "é"]))
+    assert x.shape == (2, *shape) and list(x.flat) == ["a b", "é"]
+    assert "sample of 2" in to_onnx(model, path, form(["a b", "é"])).cases
+
+
+def test_damaged_and_structured_files(tmp_path):
+    model, file = chain((3,), layers.Dense(1)), tmp_path / "x.npy"
+    np.save(file, ROWS)
+    whole = file.read_bytes()
+    for damaged in (b"", whole[:7], whole[:40], whole[:-5], whole.replace(b"(10", b"[10")):
+        file.write_bytes(damaged)
+        with pytest.raises(UsageError, match="Can't read the sample"):
+            seen_by_the_check(model, file)
+    np.save(file, np.zeros(4, [("a", "f4"), ("b", "f4"), ("c", "f4")]))
+    with pytest.raises(UsageError, match="structured array, with the fields a, b, c"):
+        seen_by_the_check(model, file)

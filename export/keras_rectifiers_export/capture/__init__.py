@@ -66,7 +66,7 @@ class Capture:
         except Rejected as error:
             why = gist(error)
             if isinstance(error.__cause__, tf.errors.OperatorNotAllowedInGraphError):
-                why = "its Python code branches on, or loops over, a size or a value that isn't known."
+                why = "its Python code branches on, or loops over, an unknown size or value."
             raise ExportError(
                 f"Keras can't trace {place(self._tracer.failed_in)} for "
                 f"{', '.join(map(str, self.signature.inputs))}: {why} If the model needs "
@@ -159,7 +159,7 @@ class Capture:
         return signature.output_names(self._model, trace.structure, self.signature)
 
     def output_axes(self, outputs: Sequence[TensorInfo]) -> list[TensorInfo]:
-        """Name the unknown axes: after an input's if they follow it at two sizes, else their own."""
+        """Give each unknown axis a name: an input's, if it follows that one at two sizes."""
         runs = []
         base = axes.sizes_of(self.inputs, axes.shapes(self.inputs, self.sizes))
         for rows in (1, 3) if any(None in spec.shape for spec in outputs) else ():

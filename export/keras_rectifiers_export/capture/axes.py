@@ -49,7 +49,8 @@ def smallest_accepted(inputs: Sequence[TensorInfo], attempt: Attempt) -> dict[st
 
 def tie(inputs: Sequence[TensorInfo], base: Sizes, attempt: Attempt) -> list[TensorInfo]:
     """`inputs`, with one name for the axes whose size Keras only lets change together."""
-    waiting, renamed = names(inputs), {}
+    waiting = names(inputs)
+    renamed: dict[str, str] = {}
     while len(waiting) > 1:
         first = waiting.pop(0)
         peers = [name for name in waiting if base[name] == base[first]]

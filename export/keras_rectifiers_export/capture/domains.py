@@ -96,10 +96,10 @@ def _follow(start: Tensor, readers: dict[Tensor, list[Op]], known: dict[Tensor, 
                 domain.is_split |= op.type.startswith(("StringSplit", "Unicode"))
                 is_text = x.dtype == tf.string or op.type == "UnicodeEncode"
                 onward = (scale, shift) if is_text else None
-            for y in op.outputs if onward else ():
-                if y not in seen:
+            for y in op.outputs:
+                if onward and y not in seen:
                     seen.add(y)
-                    queue.append((y, *onward))  # type: ignore[misc]
+                    queue.append((y, *onward))
     return domain
 
 

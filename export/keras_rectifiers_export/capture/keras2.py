@@ -38,8 +38,9 @@ _UNUSED |= {
 }
 _UNUSED |= {"trainable"}
 # Keras 3 has no such settings, so they are read only with these values.
-_ONLY = {"groups": 1, "ragged": False, "renorm": False, "sparse": False, "time_major": False}
-_ONLY |= {"virtual_batch_size": None, "adjustment": None, "use_bias": True, "unroll": False}
+_ONLY: dict[str, Any] = {"groups": 1, "ragged": False, "renorm": False, "sparse": False}
+_ONLY |= {"time_major": False, "use_bias": True, "unroll": False}
+_ONLY |= {"virtual_batch_size": None, "adjustment": None}
 # Their state isn't in their config and plain weights.
 _UNREADABLE = ("IntegerLookup", "StringLookup", "TextVectorization", "TensorFlowOpLayer")
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -47,7 +48,9 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "__operators__.getitem": lambda tensor, slice_spec, var=None: tensor[slice_spec],
 }
 _SAFE_FUNCTIONS = set(
-    ["cast", "clip_by_value", "concat", "expand_dims", "identity", "reshape", "split", "squeeze", "stack", "tile", "transpose", "where", "zeros_like", "ones_like", "compat.v1.shape", "compat.v1.squeeze", "compat.v1.transpose", "linalg.matmul", "compat.v1.pad", "compat.v1.gather", "image.resize"]
+    "cast clip_by_value concat expand_dims identity reshape split squeeze stack tile "
+    "transpose where zeros_like ones_like compat.v1.shape compat.v1.squeeze "
+    "compat.v1.transpose linalg.matmul compat.v1.pad compat.v1.gather image.resize".split()
 )
 
 

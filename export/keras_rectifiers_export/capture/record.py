@@ -266,9 +266,7 @@ def slots_of(arguments: Iterable[Any], attrs: Mapping[str, Any]) -> Iterator[tup
 def _attributes(node: Any, schema: Any) -> dict[str, Any]:
     attrs = {}
     for attribute in schema.attr:
-        value = (
-            node.attr[attribute.name] if attribute.name in node.attr else attribute.default_value
-        )
+        value = node.attr.get(attribute.name, attribute.default_value)
         kind = attribute.type.removeprefix("list(").removesuffix(")")
         name = _SCALAR_FIELDS.get(kind, kind)
         if kind == attribute.type:

@@ -53,9 +53,9 @@ def arrays_in(data: Any) -> Arrays:
     if hasattr(data, "columns"):
         if len(set(map(str, data.columns))) < len(data.columns):
             raise UsageError("The sample has two columns of the same name. Rename or drop one.")
-        return Table({str(name): _array(data[name]) for name in data.columns})
+        return Table({str(name): _entry(data[name]) for name in data.columns})
     if isinstance(data, Mapping):
-        return {str(name): _array(array) for name, array in data.items()}
+        return {str(name): _entry(array) for name, array in data.items()}
     if isinstance(data, list | tuple) and data:
         if isinstance(data, tuple) and (
             isinstance(data[0], Mapping) or hasattr(data[0], "columns")
@@ -64,6 +64,14 @@ def arrays_in(data: Any) -> Arrays:
         if all(hasattr(item, "shape") and not np.isscalar(item) for item in data):
             return [_array(array) for array in data]
     return [_array(data)]
+
+
+def _entry(data: Any) -> np.ndarray:
+    """A column that is no array fits no input, which is only an error if one needs it."""
+    try:
+        return _array(data)
+    except UsageError:
+        return np.empty(len(data), "V1")
 
 
 def _array(data: Any) -> np.ndarray:

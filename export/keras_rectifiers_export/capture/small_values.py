@@ -11,12 +11,15 @@ import numpy as np
 from .record import Graph, Op, Tensor
 
 MOVES = frozenset(
-    ["BroadcastTo", "Cast", "CheckNumerics", "ConcatV2", "EnsureShape", "ExpandDims", "GatherV2", "Identity", "IdentityN", "Pack", "Pad", "Reshape", "ReverseV2", "Select", "SelectV2", "Slice", "Split", "SplitV", "Squeeze", "StopGradient", "StridedSlice", "Tile", "Transpose", "Unpack"]
+    "BroadcastTo Cast CheckNumerics ConcatV2 EnsureShape ExpandDims GatherV2 Identity "
+    "IdentityN Pack Pad Reshape ReverseV2 Select SelectV2 Slice Split SplitV Squeeze "
+    "StopGradient StridedSlice Tile Transpose Unpack".split()
 )
 _KEEPS_SMALL = MOVES | set(
-    ["Abs", "AddN", "AddV2", "ClipByValue", "Cumprod", "Cumsum", "DivNoNan", "Max", "Maximum", "Mean", "Min", "Minimum", "Mul", "Neg", "Prod", "RealDiv", "Relu", "Sum"]
+    "Abs AddN AddV2 ClipByValue Cumprod Cumsum DivNoNan Max Maximum Mean Min Minimum Mul "
+    "Neg Prod RealDiv Relu Sum".split()
 )
-_DECISIONS = set(["ArgMax", "ArgMin", "Greater", "GreaterEqual", "Less", "LessEqual", "TopKV2"])
+_DECISIONS = {"ArgMax", "ArgMin", "Greater", "GreaterEqual", "Less", "LessEqual", "TopKV2"}
 
 
 def magnified(graph: Graph) -> set[Tensor]:

@@ -155,8 +155,10 @@ class Tracer:
         graph = reader.graph
         found: dict[tuple[int, str], list[Tensor | None]] = {
             (number, "output"): [
-                reader.tensors[y.name] if getattr(y, "graph", None) is function.graph else None
-                for y in (y if tf.is_symbolic_tensor(y) else None for y in outputs)
+                reader.tensors[y.name]
+                if tf.is_symbolic_tensor(y) and y.graph is function.graph
+                else None
+                for y in outputs
             ]
             for number, outputs in outputs_of.items()
         }
@@ -190,7 +192,7 @@ class Tracer:
             if tensor in order and layer not in self._repeated
         ]
         # The layer that made a tensor comes before those that pass it on.
-        return dict(sorted(taps, key=lambda pair: order[pair[1]]))  # type: ignore[arg-type,index]
+        return dict(sorted(taps, key=lambda pair: order[pair[1]]))
 
     def _refuse_impure(self, reader: Reader, updated: Sequence[Any]) -> None:
         ops = list(reader.graph.all_ops())

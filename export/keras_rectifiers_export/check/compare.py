@@ -30,7 +30,7 @@ def distance(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             gap = np.abs(expected.astype(float) - actual.astype(float))
         return np.where(expected == actual, 0.0, np.fmax(gap, 1))
-    dtype = np.float64 if 8 in (expected.itemsize, actual.itemsize) else np.float32
+    dtype: Any = np.float64 if 8 in (expected.itemsize, actual.itemsize) else np.float32
     a, b = expected.astype(dtype, copy=False), actual.astype(dtype, copy=False)
     with np.errstate(invalid="ignore", over="ignore"):
         error = np.asarray(np.abs(a - b))
@@ -114,11 +114,13 @@ class Difference:
 
     def __str__(self) -> str:
         if self.other_shape is not None:
-            return f"its shape is {list(self.other_shape.shape)} in the file and {list(self.shape)} in Keras"
+            other = list(self.other_shape.shape)
+            return f"its shape is {other} in the file and {list(self.shape)} in Keras"
         worst = np.argmax(self.error)
         at = list(map(int, np.unravel_index(self.places[worst], self.shape)))
         limit = f", where {self.allowed[worst]:.1e} is allowed" if is_float(self.expected) else ""
-        return f"at {at} Keras gives {self.expected[worst]!s} and the file {self.actual[worst]!s}{limit}"
+        ours, theirs = self.expected[worst], self.actual[worst]
+        return f"at {at} Keras gives {ours!s} and the file {theirs!s}{limit}"
 
 
 def _has_gaps(array: np.ndarray) -> bool:

@@ -92,7 +92,8 @@ def first_missing(pairing: Pairing, case: Case, policy: Policy) -> int | None:
     for array in Copy(pairing.file, None).run(pairing.feed(case.inputs)).values():
         if isinstance(array, np.ndarray) and is_float(array):
             by_size[array.size].append(np.sort(array, axis=None))
-    layers = {y: tap.layer for tap, y in reversed(case.trace.taps.items()) if tap.kind == "output"}
+    taps = reversed(list(case.trace.taps.items()))
+    layers = {y: tap.layer for tap, y in taps if tap.kind == "output"}
     present, missing = [], []
 
     def watch(tensor: Tensor, value: Any) -> None:
@@ -107,6 +108,6 @@ def first_missing(pairing: Pairing, case: Case, policy: Policy) -> int | None:
                 present.append(tensor)
 
     replay(case.trace.graph, case.inputs, watch=watch)
-    # An export merges layers, so a missing output is innocent if a later one that needs it is there.
+    # Exports merge layers, so a missing output is innocent if a later one that needs it is there.
     innocent = {y for op in needed(case.trace.graph.ops, present) for y in op.outputs}
     return next((layers[y] for y in missing if y not in innocent), None)

@@ -87,7 +87,7 @@ class Reference:
     def batches(self, sample: Sample) -> Iterator[list[np.ndarray]]:
         for arrays in sample:
             total, fixed = len(arrays[0]), self._specs[0].shape[0]
-            per_row = sum(array[0].size for array in arrays)
+            per_row = sum(array[:1].size for array in arrays)
             most = min(256, _INPUT_ELEMENTS_PER_SAMPLE_BATCH // per_row or 1)
             if isinstance(fixed, int):
                 parts = np.arange(math.ceil(total / fixed) * fixed).reshape(-1, fixed) % total
@@ -190,9 +190,9 @@ class Reference:
             shapes = axes.shapes(self._specs, sizes)
             if work_of(self.capture.trace_at(shapes)) + sum(map(math.prod, shapes)) > _MOST_WORK:
                 raise ExportError(
-                    f"The model's Python code takes another path for inputs of shape {list(shapes)}, "
-                    "which are too large to check. Fix the sizes with input_signature (--input on "
-                    "the command line)."
+                    f"The model's Python code takes another path for inputs of shape "
+                    f"{list(shapes)}, which are too large to check. Fix the sizes with "
+                    "input_signature (--input on the command line)."
                 )
         return self._case("a size that the model's code tests", sizes)
 
@@ -205,7 +205,7 @@ class Reference:
         for attempt in (style, "tame")[: 1 + retry]:
             pairs = zip(self._values, shapes, strict=True)
             try:
-                return self.answer(label, [v.draw(s, attempt, gain) for v, s in pairs], True, gain)  # type: ignore[arg-type]
+                return self.answer(label, [v.draw(s, attempt, gain) for v, s in pairs], True, gain)
             except Rejected as error:
                 self._rejection = error
                 if error.position < 0:  # The shapes were refused, whatever the values.

@@ -22,14 +22,20 @@ from .reference import Case
 
 _SEEDS = 8
 _PRODUCTS = set(
-    ["BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Conv2D", "Conv2DBackpropInput", "Conv3D", "Conv3DBackpropInputV2", "CropAndResize", "Cross", "Cumprod", "DepthwiseConv2dNative", "Einsum", "FusedBatchNormV3", "HSVToRGB", "ImageProjectiveTransformV3", "LRN", "MatMul", "MatrixDeterminant", "Prod", "RGBToHSV", "ResizeArea", "ResizeBicubic", "ResizeBilinear", "ScaleAndTranslate"]
+    "BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv2D Conv2DBackpropInput Conv3D "
+    "Conv3DBackpropInputV2 CropAndResize Cross Cumprod DepthwiseConv2dNative Einsum "
+    "FusedBatchNormV3 HSVToRGB ImageProjectiveTransformV3 LRN MatMul MatrixDeterminant "
+    "Prod RGBToHSV ResizeArea ResizeBicubic ResizeBilinear ScaleAndTranslate".split()
 )
-_SUMS = set(["AvgPool", "AvgPool3D", "Cumsum", "Mean", "SegmentMean", "SegmentSum", "Sum", "UnsortedSegmentSum"])
+_SUMS = set("AvgPool AvgPool3D Cumsum Mean SegmentMean SegmentSum Sum UnsortedSegmentSum".split())
 _ARITHMETIC = set(
-    ["AddN", "AddV2", "BiasAdd", "DivNoNan", "LeakyRelu", "Mul", "RealDiv", "Reciprocal", "Sqrt", "Square", "SquaredDifference", "Sub"]
+    "AddN AddV2 BiasAdd DivNoNan LeakyRelu Mul RealDiv Reciprocal Sqrt Square "
+    "SquaredDifference Sub".split()
 )
 _FUNCTIONS = set(
-    ["Acos", "Acosh", "Angle", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "ComplexAbs", "Cos", "Cosh", "Elu", "Erf", "Erfc", "Exp", "Expm1", "Log", "Log1p", "LogSoftmax", "Pow", "Rsqrt", "Selu", "Sigmoid", "Sin", "Sinh", "Softmax", "Softplus", "Softsign", "Tan", "Tanh"]
+    "Acos Acosh Angle Asin Asinh Atan Atan2 Atanh ComplexAbs Cos Cosh Elu Erf Erfc Exp "
+    "Expm1 Log Log1p LogSoftmax Pow Rsqrt Selu Sigmoid Sin Sinh Softmax Softplus Softsign "
+    "Tan Tanh".split()
 )
 _LONG_FORMULAS = {"Erfc", "LogSoftmax", "Softmax", "Softplus"}
 # Runtimes get these right to a rounding of 1, however small the result.

@@ -78,7 +78,7 @@ class Values:
         )
 
     def _edges(self) -> np.ndarray:
-        """The ends of each table, and the constants that are compared with, with their neighbours."""
+        """The ends of each table, and the compared constants with their neighbours."""
         constants = [c for c in sorted(self.domain.constants) if abs(c) < 1e30]
         if self.is_real:
             exact = np.array(constants or [0]).astype(self.dtype)

@@ -17,7 +17,7 @@ END = 2**63 - 1  # A Slice's stop, for "to the end".
 
 _TYPED_ALIKE = ELEMENTWISE | {"Range"}
 _FOLDABLE = (ELEMENTWISE - STAND_INS) | REDUCTIONS
-_FOLDABLE |= set(["Concat", "Flatten", "Gather", "Range", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"])
+_FOLDABLE |= set("Concat Flatten Gather Range Reshape Slice Squeeze Transpose Unsqueeze".split())
 _GROWING = {"Expand", "Tile"}
 SMALL = 4096  # Elements up to which a constant may be written out rather than computed.
 
@@ -215,7 +215,7 @@ def evaluate(node: ir.Node, opset: int) -> ir.Value | None:
     y = node.outputs[0]
     held = y.meta.get("contents")
     if held is not None and all(isinstance(n, int) for n in held):
-        return constant_value(np.array(held, numpy_type(y)).reshape(dims(y)))  # type: ignore[arg-type]
+        return constant_value(np.array(held, numpy_type(y)).reshape(dims(y)))
     if node.op_type not in _FOLDABLE | _GROWING or y.shape is None or not y.shape.is_static():
         return None
     inputs = operands(node)

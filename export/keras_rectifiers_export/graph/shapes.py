@@ -23,7 +23,7 @@ Contents = tuple[Dim | None, ...]
 _LONGEST_CONTENTS = 16
 _SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 _PREDICATES = set(
-    ["And", "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual", "Not", "Or", "Xor"]
+    "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor".split()
 )
 _symbols = itertools.count()
 
@@ -241,5 +241,5 @@ def _contents_after(node: ir.Node) -> Contents | None:
     if kind == "Slice" and (cuts := cuts_of(node)) and cuts[0][1]:
         return held[0][cuts[0][1]]
     if kind == "ReduceProd":
-        return (functools.reduce(_product, held[0], 1),)
+        return (functools.reduce(_product, (1, *held[0])),)
     return None

@@ -26,7 +26,7 @@ def correct_biases(
     for node in model.graph:
         if node.name not in names or node.name not in means:
             continue
-        weights, mean = np.asarray(constant(node.inputs[1])), means[node.name]
+        weights, mean = np.asarray(constant(node.inputs[1])), means[str(node.name)]
         error = rounded(node.op_type, weights) - weights
         if node.op_type == "Conv":
             groups = mean.reshape(-1, weights.shape[1])

@@ -207,7 +207,7 @@ def _keeps_channels(pad: ir.Node, affine: _Affine) -> bool:
     widths = constant(pad.inputs[1])
     if widths is None:
         return affine.scale.size == 1
-    grows = widths.reshape(2, -1).any(axis=0)
+    grows = np.asarray(widths.reshape(2, -1).any(axis=0))
     return all(n == 1 or not g for n, g in zip(affine.scale.shape[::-1], grows[::-1], strict=False))
 
 

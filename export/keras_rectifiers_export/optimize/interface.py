@@ -135,9 +135,9 @@ def _name(model: ir.Model, given: Mapping[ir.Value, str], layer_paths: Sequence[
     for number, node in enumerate(model.graph.all_nodes()):
         layer = node.meta.get("layer")
         node.name = f"{layer}/{node.op_type}_{number}" if layer else f"{node.op_type}_{number}"
-        for index, value in enumerate(node.inputs):
-            if value is not None and value.const_value is not None:
-                node.replace_input_with(index, value := stored.share(value))
+        for index, operand in enumerate(node.inputs):
+            if operand is not None and operand.const_value is not None:
+                node.replace_input_with(index, value := stored.share(operand))
                 if not value.is_initializer():
                     value.name = free(f"{node.name}/constant")
                     model.graph.register_initializer(value)

@@ -91,7 +91,7 @@ def _rewrite(y: Value, found: dict[str, Value]) -> str | None:
     y, gamma = absorb(y, "Mul") if scale is None else (y, weight(scale))
     if scale is not None and gamma is None:
         return None
-    gamma = np.ones(shape, "float32") if gamma is None else gamma  # type: ignore[arg-type]
+    gamma = np.ones(tuple(map(int, shape)), "float32") if gamma is None else gamma
     settings: dict[str, Any] = {"axis": -count, "epsilon": scalar(epsilon)}
     centred = made_by(x, "Sub")
     if centred and _trailing_mean(operands(centred)[1]) == (centred.inputs[0], count):

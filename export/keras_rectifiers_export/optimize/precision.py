@@ -12,24 +12,25 @@ _DOUBLE, _FLOAT, _HALF = ir.DataType.DOUBLE, ir.DataType.FLOAT, ir.DataType.FLOA
 _WITH_WEIGHTS = {"Conv", "ConvTranspose", "GRU", "Gather", "LSTM", "MatMul", "RNN"}
 # Given float16, these can't overflow on the way to a result that fits, and make no decision.
 _TAME = set(
-    ["Add", "Clip", "Concat", "Elu", "Gather", "GatherND", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "MaxPool", "Min", "Mul", "Neg", "PRelu", "Pad", "Relu", "Selu", "Sigmoid", "Slice", "Split", "Sub", "Tanh", "Transpose"]
+    "Add Clip Concat Elu Gather GatherND Gelu HardSigmoid HardSwish LeakyRelu Max MaxPool "
+    "Min Mul Neg PRelu Pad Relu Selu Sigmoid Slice Split Sub Tanh Transpose".split()
 ) | set(RESHAPES)
 
 
 def narrow_to_float32(model: ir.Model) -> None:
     """Every float64 becomes float32, the inputs and outputs too."""
     for value in (value for graph in model.graphs() for value in graph.inputs):
-        value.dtype = _FLOAT if value.dtype == _DOUBLE else value.dtype
+        if value.dtype == _DOUBLE:
+            value.dtype = _FLOAT
     for node in live_nodes(model):
         if node.meta.get("keep_type"):
             continue
-        for index, value in enumerate(node.inputs):
-            if value is not None and value.dtype == _DOUBLE and value.const_value is not None:
-                node.replace_input_with(
-                    index, Builder.value(np.asarray(constant(value), "float32"))
-                )
+        for index, x in enumerate(node.inputs):
+            if x is not None and x.dtype == _DOUBLE and x.const_value is not None:
+                node.replace_input_with(index, Builder.value(np.asarray(constant(x), "float32")))
         for value in node.outputs:
-            value.dtype = _FLOAT if value.dtype == _DOUBLE else value.dtype
+            if value.dtype == _DOUBLE:
+                value.dtype = _FLOAT
         if node.op_type == "Cast" and node.attributes.get_int("to") == _DOUBLE:
             node.attributes.add(ir.AttrInt64("to", _FLOAT))
 

@@ -98,7 +98,8 @@ class Formula:
         gaps = []
         for op_type, arguments, _ in self.steps:
             if op_type in (*COMPARISONS, "Clip", "Max", "Min"):
-                first, *others = (values[a] if isinstance(a, int) else a for a in arguments)
+                given: list[Any] = [values[a] if isinstance(a, int) else a for a in arguments]
+                first, *others = given
                 gaps += [
                     np.subtract(first, other, dtype=float) for other in others if other is not None
                 ]
@@ -114,9 +115,9 @@ class Formula:
         for op_type, arguments, attributes in self.steps:
             inputs = [a for a in arguments if isinstance(a, int)]
             decides = op_type in (*COMPARISONS, "Sign", "ThresholdedRelu")
-            if decides or ("to", ir.DataType.BOOL) in attributes:
-                if len(inputs) != 1 or inputs[0] not in plain:
-                    return False
+            decides = decides or ("to", ir.DataType.BOOL) in attributes
+            if decides and (len(inputs) != 1 or inputs[0] not in plain):
+                return False
         return True
 
     def __call__(self, x: Any) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -43,7 +44,7 @@ class Switchboard:
         graph.ClearField("node")
         graph.node.extend(nodes)
         # A feed can override an initializer that is also an input.
-        inputs = {_switch(layer): [] for layer in self.layers} | {
+        inputs: dict[str, Any] = {_switch(layer): [] for layer in self.layers} | {
             name: tensor.dims
             for found in self._weights.values()
             for name, (_, tensor) in found.items()

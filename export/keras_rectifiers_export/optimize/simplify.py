@@ -56,10 +56,11 @@ def _sweep(graph: ir.Graph, outer: ChainMap[Any, Any], share_formulas: bool) -> 
             edit.replace(y, better)
             _note_symbols([better], known)
             changed = True
-        elif (key := _identity_of(node, share_formulas)) and _is_alive(twin := known.get(key)):
+        elif (key := _identity_of(node, share_formulas)) and _is_alive(known.get(key)):
+            kept = known[key].producer()
             for flag in ("magnified", "exposed"):
-                twin.producer().meta[flag] = twin.producer().meta.get(flag) or node.meta.get(flag)
-            for old, new in zip(node.outputs, twin.producer().outputs, strict=True):
+                kept.meta[flag] = kept.meta.get(flag) or node.meta.get(flag)
+            for old, new in zip(node.outputs, kept.outputs, strict=True):
                 edit.replace(old, new)
             changed = True
         else:
@@ -230,11 +231,15 @@ def _transpose(node: ir.Node, x: Value) -> Value | None:
         combined = [permutation(inner)[axis] for axis in perm]
         return Builder.before(node).transpose(operands(inner)[0], combined)
     product, count = made_by(x, "MatMul"), len(perm)
-    if product and perm == [*range(count - 2), count - 1, count - 2] and only_reader(x):
-        # (AB)ᵀ is BᵀAᵀ, which costs nothing if both are transposed already, as in attention.
-        if all(made_by(side, "Transpose") and rank(side) == count for side in product.inputs):
-            op = Builder.before(node)
-            return op.MatMul(*(op.transpose(side, perm) for side in operands(product)[::-1]))
+    # (AB)ᵀ is BᵀAᵀ, which costs nothing if both are transposed already, as in attention.
+    if (
+        product
+        and perm == [*range(count - 2), count - 1, count - 2]
+        and only_reader(x)
+        and all(made_by(side, "Transpose") and rank(side) == count for side in product.inputs)
+    ):
+        op = Builder.before(node)
+        return op.MatMul(*(op.transpose(side, perm) for side in operands(product)[::-1]))
     return x if perm == sorted(perm) else None
 
 

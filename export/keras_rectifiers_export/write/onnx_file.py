@@ -44,7 +44,7 @@ def _move_out(weights: Mapping[ir.Value, ir.TensorProtocol], folder: Path) -> No
             offset,
             tensor.nbytes,
             tensor.dtype,
-            shape=tensor.shape,
+            shape=ir.Shape(tensor.shape.numpy()),
             name=str(value.name),
             base_dir=folder,
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 from keras import tree
+from tensorflow.core.protobuf import saved_model_pb2
 
 from ..capture import Capture, tensor_spec
 from ..capture.record import foreign_ops
@@ -41,9 +42,23 @@ def save(capture: Capture, trace: Trace, folder: Path) -> None:
         module.serve = ours(lambda x: predict(*tree.flatten(x)), [capture.signature.pack(specs)])
         signature = ours(serving_default, specs).get_concrete_function()
         module.weights, module.tables = list(signature.variables), capture.tables()
-        # The file is for serving, and a gradient function only makes loading warn.
+        # The file is for serving, and a user's gradient function may not be one that can be saved.
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         try:
             tf.saved_model.save(module, str(folder), signature, options)
         except Exception as error:
             raise ExportError(f"TensorFlow can't save the model: {gist(error)}") from error
+    _forget_custom_gradients(folder)
+
+
+def _forget_custom_gradients(folder: Path) -> None:
+    """Nodes still name the gradients that weren't saved, such as SiLU's, and loading would warn."""
+    file, key = folder / "saved_model.pb", "_gradient_op_type"
+    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+    nodes = [n for f in saved.meta_graphs[0].graph_def.library.function for n in f.node_def]
+    marked = [n for n in nodes if key in n.attr and n.attr[key].s.startswith(b"CustomGradient")]
+    for node in marked:
+        del node.attr[key]
+    if marked:
+        file.write_bytes(saved.SerializeToString(deterministic=True))
+        (folder / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and now out of date.

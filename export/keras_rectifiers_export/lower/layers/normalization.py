@@ -1,4 +1,4 @@
-"""Normalizations as ONNX's own ops. RMSNormalization is recognised later, as a hand-typed one is."""
+"""Normalizations as ONNX's own ops. RMSNormalization is recognised later, by its formula."""
 
 from typing import Any
 

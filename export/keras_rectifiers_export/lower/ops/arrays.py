@@ -199,8 +199,8 @@ def _strided_slice(op: Builder, node: Op, x: Value, *bounds: Value) -> Value:
     skipped = len(dims(x)) - sum(not (e or n) for e, n in zip(ellipsis, new, strict=True))
     axis = 0
     for index in range(count):
-        start, stop, step = (op.Gather(op.vector(vector), index) for vector in bounds)
-        start, stop = None if open_start[index] else start, None if open_stop[index] else stop
+        begin, end, step = (op.Gather(op.vector(vector), index) for vector in bounds)
+        start, stop = None if open_start[index] else begin, None if open_stop[index] else end
         if ellipsis[index]:
             axis += skipped - 1
         elif new[index]:

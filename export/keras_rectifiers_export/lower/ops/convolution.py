@@ -98,8 +98,8 @@ def as_grouped(op: Builder, kernel: Value) -> Value:
 @handles("Conv2D Conv3D DepthwiseConv2dNative")
 def _convolution(op: Builder, node: Op, x: Value, kernel: Value) -> Value:
     kernel = as_grouped(op, kernel) if node.type.startswith("Depthwise") else kernel
-    steps = [_spatial(node, name) for name in ("strides", "dilations")]
-    return convolve(op, x, kernel, *steps, _padding(node), _is_last(node))  # type: ignore[call-arg]
+    strides, dilations = _spatial(node, "strides"), _spatial(node, "dilations")
+    return convolve(op, x, kernel, strides, dilations, _padding(node), _is_last(node))
 
 
 def convolve_transposed(

@@ -110,7 +110,8 @@ def _warp(op: Builder, node: Op, x: Value, transforms: Value, size: Value, fill:
 
 @handles("NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5")
 def _suppress(op: Builder, node: Op, boxes: Value, scores: Value, *limits: Value) -> list[Value]:
-    most, overlap, least, softness = (*limits, *map(op.value, (-np.inf, 0.0)[len(limits) - 2 :]))
+    settings = [*limits, *map(op.value, (-np.inf, 0.0)[len(limits) - 2 :])]
+    most, overlap, least, softness = settings
     if scalar(softness) != 0:
         raise NotImplementedError("it is soft non-max suppression")
     batched = op.Unsqueeze(boxes, [0]), op.Unsqueeze(scores, [0, 1])

@@ -19,7 +19,7 @@ Value = ir.Value
 def look_up(op: Builder, x: Value, keys: np.ndarray, values: np.ndarray, default: Any) -> Value:
     def attributes(role: str, array: np.ndarray) -> tuple[str, ir.Attr]:
         kind = {"O": "string", "i": "int64", "f": "float"}[array.dtype.kind]
-        make = {"string": ir.AttrStrings, "int64": ir.AttrInt64s, "float": ir.AttrFloat32s}[kind]
+        make: Any = {"string": ir.AttrStrings, "int64": ir.AttrInt64s}.get(kind, ir.AttrFloat32s)
         return kind, make(f"{role}_{kind}s", [_decoded(item) for item in array.tolist()])
 
     if not keys.size:

@@ -1,0 +1,39 @@
+"""float16 files where the arithmetic really is float16. onnxruntime's CPU provider widens it."""
+
+import numpy as np
+import pytest
+from keras import layers, ops
+from onnx.reference import ReferenceEvaluator
+
+import keras_rectifiers as kr
+from exporting import Step, chain, normal, trained
+from keras_rectifiers_export import ExportError, to_onnx
+
+STEPS = {
+    "layer norm": layers.LayerNormalization,
+    "RMS norm": layers.RMSNormalization,
+    "group norm": lambda: layers.GroupNormalization(2),
+    "unit norm": layers.UnitNormalization,
+    "a deviation by hand": lambda: Step(lambda x: x / ops.std(x, -1, keepdims=True)),
+    "a mean of squares": lambda: Step(lambda x: ops.sqrt(ops.mean(x * x, -1))),
+    "softmax": layers.Softmax,
+    "log-sum-exp": lambda: Step(lambda x: ops.logsumexp(x, -1)),
+    **{name: lambda name=name: kr.get(name) for name in ("mish", "softplus", "gelu_tanh", "elu")},
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_values_whose_squares_overflow(name, path):
+    model, x = trained(chain((5, 8), layers.Dense(16), STEPS[name]())), 300 * normal(4, 5, 8)
+    to_onnx(model, path, x, dtype="float16")
+    with np.errstate(all="ignore"):
+        (y,) = ReferenceEvaluator(str(path)).run(None, {"x": x})
+    expected = model.predict(x, verbose=0)
+    np.testing.assert_allclose(y, expected, atol=0.02 * np.abs(expected).max())
+
+
+def test_a_value_that_float16_cannot_hold_is_refused(path):
+    model = chain((4,), layers.Dense(4), layers.Dense(4))
+    model.set_weights([np.eye(4) * 900, np.zeros(4), np.eye(4) / 900, np.zeros(4)])
+    with pytest.raises(ExportError, match=r"In the layer .*float32"):
+        to_onnx(model, path, 300 * normal(4, 4), dtype="float16")

@@ -1,0 +1,152 @@
+"""Whatever happens during an export, the path holds the old result or the new one."""
+
+import concurrent.futures
+import os
+import shutil
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import onnx
+import pytest
+from keras import layers
+
+from exporting import chain, normal, run, trained
+from keras_rectifiers_export import ExportError, UsageError, to_onnx, to_saved_model, verify
+from keras_rectifiers_export.write import onnx_file
+
+X = normal(3, 40)
+
+
+def dense():
+    return trained(chain((40,), layers.Dense(40, "gelu"), layers.Dense(40)))
+
+
+def listing(folder):
+    return sorted(entry.name for entry in folder.iterdir())
+
+
+@pytest.fixture
+def too_large(monkeypatch):
+    monkeypatch.setattr(onnx_file, "LARGEST_INLINE", 1000)
+
+
+@pytest.mark.usefixtures("too_large")
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+def test_large_weights_go_beside_the_file_and_are_replaced_with_it(dtype, path):
+    seen = set()
+    for model in (dense(), dense()):
+        to_onnx(model, path, normal(64, 40), dtype=dtype)
+        assert len(listing(path.parent)) == 2 and path.stat().st_size < 6400
+        np.testing.assert_allclose(run(path, X), model(X), atol=1e-5 if dtype == "float32" else 0.2)
+        assert verify(model, path, normal(64, 40), dtype=dtype).passed
+        seen.update(listing(path.parent))
+    assert len(seen) == 3
+
+
+def test_a_copy_of_the_old_file_keeps_its_weights_and_a_small_file_needs_none(path, monkeypatch):
+    old, copy = dense(), path.with_name("copy.onnx")
+    with monkeypatch.context() as patch:
+        patch.setattr(onnx_file, "LARGEST_INLINE", 1000)
+        to_onnx(old, path)
+    shutil.copy(path, copy)
+    to_onnx(dense(), path)
+    np.testing.assert_allclose(run(copy, X), old(X), atol=1e-5)
+    to_onnx(dense(), copy)
+    assert listing(path.parent) == ["copy.onnx", "model.onnx"]
+
+
+# Exports, and copies the folder before each step that changes it.
+KILLED = """
+import os, shutil, sys, keras
+from keras_rectifiers_export import api
+from keras_rectifiers_export.write import onnx_file
+
+onnx_file.LARGEST_INLINE = 1000
+model, target, export = keras.saving.load_model(sys.argv[1]), sys.argv[2], getattr(api, sys.argv[3])
+folder, count, busy = os.path.dirname(target), 0, False
+
+def snapshot(event, arguments):
+    global count, busy
+    changes = event in ("os.rename", "os.remove", "os.rmdir", "ctypes.dlsym")
+    if changes and not busy:
+        busy, count = True, count + 1
+        shutil.copytree(folder, f"{folder}_{count}")
+        busy = False
+
+sys.addaudithook(snapshot)
+export(model, target)
+busy = True
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("too_large")
+@pytest.mark.parametrize("export", [to_onnx, to_saved_model])
+def test_a_kill_at_any_step_loses_nothing_and_the_next_export_clears_up(export, tmp_path):
+    """A kill leaves the folder as it is at that moment, so a copy of it stands for one."""
+    old, new, folder = dense(), dense(), tmp_path / "out"
+    folder.mkdir()
+    export(old, folder / "model")
+    new.save(tmp_path / "new.keras")
+    command = [sys.executable, "-c", KILLED, tmp_path / "new.keras", folder / "model"]
+    subprocess.run([*command, export.__name__], check=True, capture_output=True)
+    outcomes = set()
+    for moment in tmp_path.glob("out_*"):
+        holds = tuple(verify(model, moment / "model").passed for model in (old, new))
+        assert sum(holds) == 1
+        outcomes.add(holds)
+        for stage in moment.glob(".keras-rectifiers-*"):
+            os.utime(stage, (0, 0))
+        export(new, moment / "model")
+        assert listing(moment) == listing(folder)
+    assert len(outcomes) == 2
+
+
+def test_threads_export_one_model_at_once_and_leave_it_as_it_was(tmp_path):
+    model = dense()
+    before = [set(vars(layer)) for layer in model.layers]
+    jobs = [(to_onnx, "a.onnx"), (to_onnx, "a.onnx"), (to_onnx, "b.onnx"), (to_saved_model, "c")]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda job: job[0](model, tmp_path / job[1]).passed, jobs))
+    assert listing(tmp_path) == ["a.onnx", "b.onnx", "c"]
+    assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()
+    assert [set(vars(layer)) for layer in model.layers] == before
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+@pytest.mark.parametrize("source", ["model.keras", "x.npy", "notes.txt", "theirs.onnx"])
+def test_no_link_leads_an_export_to_a_users_file(source, link, path):
+    model, source = dense(), path.with_name(source)
+    model.save(path.with_name("model.keras"))
+    np.save(path.with_name("x.npy"), X)
+    path.with_name("notes.txt").write_text("mine")
+    onnx.save(onnx.helper.make_model(onnx.GraphProto(name="theirs")), path.with_name("theirs.onnx"))
+    before = source.read_bytes()
+    link(source, path)
+    for target in (path, source):
+        with pytest.raises(UsageError):
+            to_onnx(model, target)
+    assert source.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "extra", ["assets/labels.txt", "variables/old.index", "assets.extra/warmup"]
+)
+def test_a_file_added_to_a_saved_model_is_not_deleted(extra, tmp_path):
+    to_saved_model(dense(), tmp_path / "saved")
+    added = tmp_path / "saved" / extra
+    added.parent.mkdir(exist_ok=True)
+    added.write_text("mine")
+    with pytest.raises(ExportError, match=extra):
+        to_saved_model(dense(), tmp_path / "saved")
+    assert added.read_text() == "mine"
+
+
+def test_nor_is_a_saved_model_that_keras_wrote(tmp_path):
+    model = dense()
+    model(X)
+    keras.Model.export(model, str(tmp_path / "saved"), verbose=False)
+    with pytest.raises(UsageError, match="wasn't written by keras-rectifiers"):
+        to_saved_model(model, tmp_path / "saved")
