@@ -1,71 +1,69 @@
-"""What an export costs: time and peak memory on ResNet50, and rewrite time against depth."""
+"""What an export costs in time and memory, with its check, and how that grows with the model."""
 
-import gc
+import argparse
 import multiprocessing
 import resource
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
-
-import keras
-from keras_rectifiers_export.convert import convert
-from keras_rectifiers_export.rewrite import rewrite
-from keras_rectifiers_export.source import Source
-from keras_rectifiers_export.trace import trace
+from typing import Any
 
 import networks
 from keras_rectifiers_export import to_onnx
 from timing import print_table
 
-
-def export_once(ours: bool, folder: str) -> tuple[float, float]:
-    """Seconds, and the peak memory of the whole process in GiB."""
-    model = keras.saving.load_model(Path(folder, "model.keras"))
-    model(networks.images(1))  # Keras's export refuses a model that was never called.
-    start = time.perf_counter()
-    if ours:
-        to_onnx(model, Path(folder, "model.onnx"), progress=False)
-    else:
-        model.export(f"{folder}/model.onnx", format="onnx", verbose=False)
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+GROWTH: dict[str, tuple[Callable[[int], Any], tuple[int, ...]]] = {
+    "residual blocks": (networks.residual, (30, 300)),
+    "categorical inputs": (networks.categorical, (10, 60)),
+    "words": (networks.text_classifier, (100_000, 1_000_000)),
+}
 
 
-def save_resnet(folder: str) -> None:
-    networks.application("ResNet50").save(Path(folder, "model.keras"))
+def export_once(build: Callable[[Any], Any], argument: Any, ours: bool) -> tuple[float, float]:
+    model = build(argument)
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        if ours:
+            to_onnx(model, Path(folder, "model.onnx"), progress=False)
+        else:
+            model.export(f"{folder}/model.onnx", format="onnx", verbose=False)
+        seconds = time.perf_counter() - start
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def whole_export() -> None:
-    runs: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
-    # A new process for each run, since peak memory never goes down.
-    pool = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
-    with pool, tempfile.TemporaryDirectory() as folder:
-        pool.apply(save_resnet, [folder])
-        for ours in (False, True) * 3:
-            runs[ours].append(pool.apply(export_once, [ours, folder]))
-    theirs, ours = ([statistics.median(c) for c in zip(*runs[side], strict=True)] for side in runs)
-    rows = zip(("Seconds", "Peak memory, GiB"), theirs, ours, strict=True)
-    print_table(
-        ["ResNet50", "`model.export`", "`to_onnx`", "Ratio"], ([*r, r[2] / r[1]] for r in rows)
+def cost(build: Callable[[Any], Any], argument: Any, ours: bool = True, runs: int = 1) -> Any:
+    """Seconds, and the process's peak memory in GiB. A peak never falls, so each has its own."""
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        results = [pool.apply(export_once, [build, argument, ours]) for _ in range(runs)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+def against_keras() -> None:
+    sides = [cost(networks.application, "ResNet50", ours, runs=3) for ours in (False, True)]
+    rows = zip(("Seconds", "Peak memory, GiB"), *sides, strict=True)
+    header = ["ResNet50", "`model.export`", "`to_onnx`", "Ratio"]
+    print_table(header, ([*row, row[2] / row[1]] for row in rows))
+
+
+def growth() -> None:
+    rows = (
+        [f"{size:,} {name}", *cost(build, size)]
+        for name, (build, sizes) in GROWTH.items()
+        for size in sizes
     )
+    print_table(["Model", "Seconds", "Peak memory, GiB"], rows)
 
 
-def rewrite_against_depth() -> None:
-    rows = []
-    for blocks in (10, 100):
-        traced, seconds = trace(Source(networks.cnn(networks.ours("flatten_t_swish"), blocks))), []
-        for _ in range(3):
-            model = convert(traced, 20)
-            gc.collect()  # The converter's garbage isn't the rewrite's to pay for.
-            nodes, start = len(model.graph), time.perf_counter()
-            rewrite(model, "cpu")
-            seconds.append(time.perf_counter() - start)
-        rows.append(
-            [blocks, nodes, statistics.median(seconds), 1e3 * statistics.median(seconds) / nodes]
-        )
-    print_table(["CNN blocks", "Nodes", "Rewrite, s", "ms per node"], rows)
+def large() -> None:
+    rows = [["3 GiB of weights", *cost(networks.wide, 12)]]
+    print_table(["Model", "Seconds", "Peak memory, GiB"], rows)
 
 
 if __name__ == "__main__":
-    whole_export()
-    rewrite_against_depth()
+    parts = {part.__name__: part for part in (against_keras, growth, large)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"default: {', '.join(parts)}")
+    for name in parser.parse_args().names or parts:
+        parts[name]()

@@ -40,7 +40,13 @@ BASELINES: dict[str, Make] = {
     "jump_relu": typed(lambda x: ops.where(x > 0.001, x, 0)),
     "mish": typed(keras.activations.mish),
     "hard_swish": typed(keras.activations.hard_silu),
+    "relu6": typed(keras.activations.relu6),
+    "selu": typed(keras.activations.selu),
+    "celu": typed(keras.activations.celu),
+    "xielu": typed(lambda x: ops.where(x > 0, 0.8 * x * x, 0.8 * (ops.exp(x) - 1 - x)) + 0.5 * x),
 }
+GATED = {"SwiGLU": "silu", "GEGLU": "gelu", "ReGLU": "relu"}
+NAMES = [*kr.names(), *GATED]
 OPTIONS: dict[str, dict[str, Any]] = {
     "trec": {"keep_threshold": True},
     "prelu": {"axis": -1},
@@ -57,7 +63,20 @@ class SharedPReLU(layers.PReLU):
 
 
 def ours(name: str) -> Make:
-    return lambda: kr.get(name, **OPTIONS.get(name, {}))
+    return getattr(kr, name) if name in GATED else lambda: kr.get(name, **OPTIONS.get(name, {}))
+
+
+def baseline(name: str) -> Make:
+    """An activation without an entry is our own layer, which Keras then exports its way."""
+    if name not in GATED:
+        return BASELINES.get(name) or ours(name)
+    activation = baseline(GATED[name])()
+
+    def gated(x: Any) -> Any:
+        value, gate = ops.split(x, 2, axis=-1)
+        return value * activation(gate)
+
+    return lambda: layers.Lambda(gated)
 
 
 def mlp(make: Make) -> Any:
@@ -67,14 +86,46 @@ def mlp(make: Make) -> Any:
     return keras.Sequential([keras.Input((256,)), *steps, dense[-1]])
 
 
-def cnn(make: Make, blocks: int = 3) -> Any:
+def cnn(make: Make) -> Any:
     keras.utils.set_random_seed(0)
     convolutions = [layers.Conv2D(32, 3, padding="same")]
-    for _ in range(blocks):
+    for _ in range(3):
         convolutions += [layers.DepthwiseConv2D(3, padding="same"), layers.Conv2D(64, 1)]
     head = [layers.GlobalAveragePooling2D(), layers.Dense(10)]
     steps = [step for conv in convolutions for step in (conv, layers.BatchNormalization(), make())]
     return keras.Sequential([keras.Input((64, 64, 3)), *steps, *head])
+
+
+def residual(blocks: int) -> Any:
+    x = y = keras.Input((32,))
+    for _ in range(blocks):
+        y = layers.Add()([y, layers.Dense(32, "gelu")(layers.LayerNormalization()(y))])
+    return keras.Model(x, y)
+
+
+def categorical(inputs: int) -> Any:
+    xs = [keras.Input((), dtype="int32") for _ in range(inputs)]
+    embedded = [layers.Embedding(10 + number, 4)(x) for number, x in enumerate(xs)]
+    return keras.Model(xs, layers.Dense(1)(layers.Concatenate()(embedded)))
+
+
+def text_classifier(words: int) -> Any:
+    return keras.Sequential(
+        [
+            keras.Input((), dtype="string", name="text"),
+            layers.TextVectorization(vocabulary=[f"word{n}" for n in range(words)]),
+            layers.Embedding(words + 2, 16, mask_zero=True),
+            layers.GlobalAveragePooling1D(),
+            layers.Dense(16, "relu"),
+            layers.Dense(1, "sigmoid"),
+        ]
+    )
+
+
+def wide(depth: int) -> Any:
+    """Each layer has a quarter of a GiB of weights."""
+    dense = [layers.Dense(8192, "relu") for _ in range(depth)]
+    return keras.Sequential([keras.Input((8192,)), *dense])
 
 
 def application(name: str) -> Any:

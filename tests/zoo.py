@@ -114,8 +114,9 @@ def encoder(fault=None, blocks=1, head=lambda x: x[:, 0]):
 
 def sentences(fault=None):
     words = layers.TextVectorization(vocabulary=[f"w{n}" for n in range(48)], standardize="lower")
-    steps = [words, _embed(fault), layers.GlobalAveragePooling1D(), layers.Dense(8), _act(fault)]
-    return _model((), *steps, layers.Dense(1, "sigmoid"), dtype="string")
+    steps = [words, _embed(fault), layers.GlobalAveragePooling1D(), layers.Dense(8)]
+    # Its values stay so near 0 that the two GELUs agree to 1e-7, which would be no fault.
+    return _model((), *steps, _act(fault, "silu"), layers.Dense(1, "sigmoid"), dtype="string")
 
 
 def recommender(fault=None):

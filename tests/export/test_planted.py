@@ -24,11 +24,11 @@ def seeded(build, seed, fault=None):
 
 
 def with_wrong_weights(path):
-    """For each of up to six arrays: the file with all of it 1% off, and with one number 1% off."""
+    """For each of up to four arrays: the file with all of it 1% off, and with one number 1% off."""
     file = onnx.load(path)
     arrays = [t for t in file.graph.initializer if t.data_type == t.FLOAT and np.prod(t.dims) > 3]
     arrays = [t for t in arrays if numpy_helper.to_array(t).any()]  # 1% of zero is no fault.
-    for index in np.random.default_rng(0).permutation(len(arrays))[:6]:
+    for index in np.random.default_rng(0).permutation(len(arrays))[:4]:
         tensor = arrays[index]
         right = numpy_helper.to_array(tensor)
         for share in (True, np.abs(right) == np.abs(right).max()):

@@ -1,0 +1,40 @@
+"""Every public Keras layer exports, or has a stated reason not to."""
+
+import keras
+import numpy as np
+import pytest
+
+import census
+from backends import OLD_KERAS
+from exporting import assert_agrees, trained
+from keras_rectifiers_export import ExportError, to_onnx, to_saved_model
+
+REFUSED = [name for name, row in census.ROWS.items() if row.group == census.REFUSED]
+
+
+def test_no_layer_is_left_out():
+    names = [*census.ROWS, *" ".join(census.NO_ROW).split()]
+    assert census.public_layers() - {getattr(keras.layers, name) for name in names} == set()
+
+
+@pytest.mark.skipif(OLD_KERAS, reason="the page lists layers that came later")
+def test_the_docs_list_them():
+    assert census.tables() in census.PAGE.read_text(), "Run python tests/census.py."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in census.ROWS if name not in REFUSED])
+def test_a_layer_exports(name, path):
+    model, rng = trained(census.build(name)), np.random.default_rng(0)
+    to_onnx(model, path)
+    for rows, size in ((3, 9), (1, 4)):
+        inputs = [data.draw(rng, rows, size) for data in census.ROWS[name].inputs]
+        assert_agrees(path, model, *inputs)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refusal_names_the_layer_and_a_way_out(name, path):
+    model = census.build(name)
+    with pytest.raises(ExportError, match=f"'{model.layers[-1].name}'.*to_saved_model"):
+        to_onnx(model, path)
+    assert to_saved_model(model, path.with_name("saved")).passed
