@@ -1,34 +1,51 @@
 PYTHON ?= python3
 BIN := .venv/bin
+HUB := .venv-hub/bin
+PYTEST := pytest -q -n 2
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo test test-slow test-backends lint bench
+.PHONY: demo test test-slow test-backends test-hub test-oldest lint bench
 
-.venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+# keras-hub needs an older Keras, and the benchmark a large PyTorch, so each has its own.
+.venv/ready: EXTRAS := dev
+.venv-hub/ready: EXTRAS := hub,test
+.venv-bench/ready: EXTRAS := hub
+.venv-bench/ready: ALSO := torch==2.14.1 torchvision==0.29.1 transformers onnxscript
+%/ready: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet --editable ".[$(EXTRAS)]" $(ALSO)
 	touch $@
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
 
 test: .venv/ready
-	$(BIN)/pytest -q -n 2
+	$(BIN)/$(PYTEST)
 
 test-slow: .venv/ready
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/$(PYTEST) -m slow
 
 test-backends: .venv/ready
 	$(BIN)/pip install --quiet jax torch==2.13.0
-	KERAS_BACKEND=jax $(BIN)/pytest -q -n 2 tests/layers tests/tools
-	KERAS_BACKEND=torch $(BIN)/pytest -q -n 2 tests/layers tests/tools
+	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m "" tests/layers tests/tools
+	KERAS_BACKEND=torch $(BIN)/$(PYTEST) -m "" tests/layers tests/tools
+
+test-hub: .venv-hub/ready
+	$(HUB)/$(PYTEST) -m hub tests/hub
+
+test-oldest:
+	PYTHON=$(PYTHON) .ci/oldest
 
 lint: .venv/ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: .venv/ready
+# FASHION_MNIST names a folder that has the data set. Without it, the data is downloaded.
+bench: .venv/ready .venv-bench/ready
+	.venv-bench/bin/python benchmarks/against_pytorch.py
+	.venv-bench/bin/python benchmarks/quantized.py $(FASHION_MNIST:%=--data %)
+	$(BIN)/python benchmarks/text.py
 	$(BIN)/python benchmarks/inference.py --chart docs/images/speed.png
 	$(BIN)/python benchmarks/training.py 1
 	$(BIN)/python benchmarks/training.py 2
