@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
@@ -7,6 +8,18 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 
 import keras
 import pytest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A sweep's first case is among the quick tests, and its others among the slow ones."""
+    begun = set()
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            if item.function in begun:
+                item.add_marker("slow")
+            begun.add(item.function)
+    gc.freeze()  # Or each collection walks all that importing TensorFlow made.
 
 
 @pytest.fixture(autouse=True)

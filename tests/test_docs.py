@@ -19,6 +19,7 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_readme(tmp_path):
     code = blocks("README.md", "python")
     assert code[0] == (EXAMPLES / "quickstart.py").read_text()
@@ -35,10 +36,10 @@ def test_the_readme(tmp_path):
     assert len(output.splitlines()) == 3
 
 
-@pytest.mark.parametrize("page", ["activations.md", "export.md", "choosing.md"])
+@pytest.mark.parametrize("page", ["activations", "export", "checking", "int8", "choosing"])
 def test_the_docs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = blocks(f"docs/{page}", "python")
+    code = blocks(f"docs/{page}.md", "python")
     assert code
     exec("\n".join(code), {})
 
@@ -48,6 +49,16 @@ def test_the_demo():
     rows = re.findall(r"(\w+) +([\d.]+)% +([\d.]+)%", run_python(EXAMPLES / "demo.py"))
     assert [row[0] for row in rows] == kr.names()
     assert all(keras == onnx and float(onnx) > 85 for _, keras, onnx in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "count"), [("tabular.py", 2), ("text_classifier.py", 3)])
+def test_raw_inputs_get_the_answers_of_predict(script, count, tmp_path):
+    output = run_python(EXAMPLES / script, cwd=tmp_path)
+    ours, theirs = np.float64(re.findall(r"onnxruntime (\S+)  Keras (\S+)", output)).T
+    assert len(ours) == count
+    last_digit = 10.0 ** -len(re.search(r"Keras \d+\.(\d+)", output)[1])
+    np.testing.assert_allclose(ours, theirs, atol=1.5 * last_digit)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ def fit(*callbacks, epochs=4):
     return model, model.fit(X, Y, callbacks=list(callbacks), **options).history
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [

@@ -43,6 +43,7 @@ def test_help_loads_no_heavy_library():
     assert command("export", "model.keras")[0] == 2
 
 
+@pytest.mark.slow
 def test_export_and_verify(tmp_path):
     folder = tmp_path / "mes modèles $HOME"
     folder.mkdir()
@@ -61,6 +62,7 @@ def test_export_and_verify(tmp_path):
     assert status == 1 and json.loads(out)["passed"] is False and "I0000" in err
 
 
+@pytest.mark.slow
 def test_a_legacy_file_with_a_custom_layer_to_a_saved_model(tmp_path):
     (tmp_path / "my_layers.py").write_text(CUSTOM)
     namespace = {"__name__": "my_layers"}
@@ -75,6 +77,7 @@ def test_a_legacy_file_with_a_custom_layer_to_a_saved_model(tmp_path):
     assert status == 0 and json.loads(out)["format"] == "SavedModel"
 
 
+@pytest.mark.slow
 def test_failures_have_a_message_and_a_status(tmp_path):
     steps = [keras.Input((4, 3), batch_size=2), layers.GRU(2, stateful=True)]
     keras.Sequential(steps).save(tmp_path / "m.keras")
@@ -111,6 +114,7 @@ def test_a_name_cannot_steer_the_terminal(path):
     assert "\x1b" not in (text := str(to_onnx(model, path))) and "\nVerified" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "banned"),
     [("optimize", {"keras", "tensorflow"}), ("check", {"tf2onnx", "onnx_ir"})],

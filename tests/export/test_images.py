@@ -40,6 +40,7 @@ def test_pooling_with_any_stride(kind, free, path):
         assert_agrees(path, model, normal(2, *size, 2) - 2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("free", [(), (1, 2)])
 @pytest.mark.parametrize("kind", ["Conv2D", "Conv2DTranspose", "SeparableConv2D"])
 def test_convolutions_with_any_stride_and_dilation(kind, free, path):
@@ -83,6 +84,7 @@ def test_channels_first_layers(rank, path):
     assert_agrees(path, model, x)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("antialias", [False, True])
 @pytest.mark.parametrize("interpolation", INTERPOLATIONS)
 def test_resizing_from_any_size(interpolation, antialias, path):

@@ -165,6 +165,7 @@ IMAGE_STEPS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", IMAGE_STEPS)
 def test_image_layers_with_dynamic_height_and_width(name, path):
     if OLD_KERAS and name == "bilinear":
@@ -194,6 +195,7 @@ def test_other_convolutions_transpose_only_at_the_ends(rank, path):
     assert export(model, path, normal(2, *(6,) * rank, 3))["Transpose"] == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
     "make",
@@ -279,6 +281,7 @@ def half_model(policy):
     return trained(chain((5, 3), *steps))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float16"])
 def test_half_precision_models_export_in_float32(policy, path, tmp_path):
     model, x = half_model(policy), normal(4, 5, 3)

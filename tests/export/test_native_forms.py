@@ -80,6 +80,7 @@ def test_other_attention(make, path):
     assert_agrees(path, model, normal(3, 1, 8))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "head", [lambda x: x[:, 0], lambda x: x[:, -1], lambda x: x[:, 1:3], lambda x: x[:, -2:]]
 )

@@ -225,11 +225,13 @@ EQUATIONS = [
 ON_TENSORS |= {f"einsum {e}": lambda x, e=e: tf.einsum(e, x, x + 1) for e in EQUATIONS}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ON_TENSORS)
 def test_ops_on_tensors_of_any_length(name, path):
     check(ON_TENSORS[name], MATRICES, path=path, free=[1], atol=2e-6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("length", [8, 9, 400, 1031, 2048])
 @pytest.mark.parametrize("free", [(), (1,)])
 def test_fourier_transforms(length, free, path):

@@ -66,6 +66,7 @@ def test_trec_with_its_threshold_jumps_at_the_same_number(threshold, path):
     np.testing.assert_array_equal(run(path, x), x * [0, 0, 1])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", GRAPHS)
 def test_in_an_mlp_and_between_convolutions(name, target, path):
@@ -114,6 +115,7 @@ def all_side_by_side(dtype="float32", skip=()):
     return names, keras.Model(inputs, layers.Concatenate(dtype=dtype)(outputs))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("opset", [17, 19, 24, 28])
 def test_the_contract_holds_in_other_opsets(opset, target, path):

@@ -71,6 +71,7 @@ print(serve(**feed)["y"].numpy().tolist())
 """
 
 
+@pytest.mark.slow
 def test_a_saved_model_serves_in_silence_under_the_names_that_the_report_gives(tmp_path):
     city, size = keras.Input((1,), dtype="string", name="Home city"), keras.Input((2,), name="m²")
     code = layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")(city)

@@ -100,6 +100,7 @@ def strip_tags(x):
     return tf.strings.regex_replace(x, f"[{re.escape(',.!')}0-9]", "")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [
@@ -170,6 +171,7 @@ def test_a_feature_space(path):
     np.testing.assert_allclose(run(path, *fresh.values()), expected, atol=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options", [{}, {"power_to_db": False, "fft_length": 400, "window": "hamming"}]
 )

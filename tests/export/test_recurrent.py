@@ -28,6 +28,7 @@ def exported(step, path, *inputs):
     return report, ops_in(path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("with_state", [False, True])
 @pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
@@ -53,6 +54,7 @@ def test_one_direction(kind, backwards, with_state, path):
     assert (ops[kind.partition(",")[0]], ops["Loop"]) == (4, 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
     ("kind", "merge", "sequences"),
@@ -85,6 +87,7 @@ def test_directions_that_differ(path):
     assert (ops["GRU"], ops["LSTM"], ops["Loop"]) == (1, 1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
 def test_the_activations_that_the_ops_offer(kind, path):
     def step(x):
@@ -99,6 +102,7 @@ def test_the_activations_that_the_ops_offer(kind, path):
     assert (ops[kind], ops["Loop"], report.notes) == (10, 0, [])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
 def test_nan_goes_through_a_real_step_and_not_a_masked_one(kind, path):
     x = X.copy()
@@ -106,6 +110,7 @@ def test_nan_goes_through_a_real_step_and_not_a_masked_one(kind, path):
     exported(lambda x, mask: KINDS[kind](2)(x, mask=mask), path, x, MASKS)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -129,6 +134,7 @@ def test_a_subclass_is_traced(path):
     assert exported(Doubled(2), path, X)[1]["GRU"] == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "make",
     [

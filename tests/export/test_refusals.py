@@ -181,6 +181,7 @@ assert logging.root.handlers == before
 """
 
 
+@pytest.mark.slow
 def test_another_process_writes_the_same_bytes_and_keeps_its_logging(path, tmp_path):
     model = cnn(kr.Mish())
     model.add(layers.Reshape((8, 32)))

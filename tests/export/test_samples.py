@@ -195,6 +195,7 @@ def test_an_endless_dataset_is_read_up_to_a_limit(path):
     assert re.search("2,?048", str(report))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(), (1,)])
 @pytest.mark.parametrize("form", [list, tuple, np.array, pd.Series, tf.constant])
 def test_strings(form, shape, path):

@@ -173,6 +173,7 @@ def test_outputs_that_ignore_the_input_are_inconclusive(path):
     assert report.inconclusive and "inconclusive" in str(report)
 
 
+@pytest.mark.slow
 def test_no_alarm_on_a_deep_network(path):
     steps = [layers.Dense(32, "tanh", kernel_initializer="he_normal") for _ in range(100)]
     model = chain((32,), *steps)

@@ -17,6 +17,7 @@ def assert_gates(y, row, value, gate):
     np.testing.assert_allclose(ops.convert_to_numpy(y), expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", CONTRACT)
 @pytest.mark.parametrize("name", GATED)
 def test_values_and_gradients_meet_the_contract(name, dtype):

@@ -30,7 +30,9 @@ def test_the_reference_derivative_belongs_to_the_reference_value(name):
         assert abs(mp.diff(ROWS[name].value, x) - ROWS[name].derivative(x)) < 1e-20
 
 
-@pytest.mark.parametrize("dtype", CONTRACT)
+@pytest.mark.parametrize(
+    "dtype", [d if d == "float32" else pytest.param(d, marks=pytest.mark.slow) for d in CONTRACT]
+)
 @pytest.mark.parametrize("name", ROWS)
 def test_values_and_gradients_meet_the_contract(name, dtype):
     x = points(dtype)

@@ -129,6 +129,7 @@ for layer in model.layers:
 """
 
 
+@pytest.mark.slow
 def test_layers_and_functions_come_back_as_ours_inside_other_layers(tmp_path):
     model = every_use()
     x = np.random.normal(size=(2, 4, 3)).astype("float32")
@@ -147,6 +148,7 @@ def test_layers_and_functions_come_back_as_ours_inside_other_layers(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["rrelu", "prelu", "jump_relu"])
 def test_a_recurrent_activation_trains(name):
     if name == "rrelu" and BACKEND == "jax":

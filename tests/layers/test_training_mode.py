@@ -68,6 +68,7 @@ def frozen_model(layer, place, jit_compile=False):
     return model
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("jit_compile", [False] if BACKEND == "torch" else [False, True])
 @pytest.mark.parametrize("place", PLACES)
 def test_rrelu_draws_afresh_in_fit_only(place, jit_compile):
@@ -110,6 +111,7 @@ print(strategy.num_replicas_in_sync, loss[-1] < loss[0] / 4, prelu.alpha.numpy()
 """
 
 
+@pytest.mark.slow
 @tensorflow_only
 def test_training_on_two_devices():
     assert run_python("-c", MIRRORED).split() == ["2", "True", "True"]

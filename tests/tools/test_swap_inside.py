@@ -56,6 +56,7 @@ numpy.save(sys.argv[1] + "/y.npy", keras.ops.convert_to_numpy(y))
 """
 
 
+@pytest.mark.slow
 def test_the_swap_and_what_it_learned_open_in_a_new_process(tmp_path):
     x = keras.Input((4,))
     blocks = [FeedForward(spelling) for spelling in SPELLINGS]

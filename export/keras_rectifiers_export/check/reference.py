@@ -173,7 +173,7 @@ class Reference:
                 ],
             )
             # A Python loop over the axis makes the trace itself grow.
-            counts = [len(case.trace.graph.ops) for case in self.cases]
+            counts = [len(list(case.trace.graph.all_ops())) for case in self.cases]
             per_step = (max(counts, default=0) - min(counts, default=0)) / size
             long = (_LONG, 256, 128, 64, 32) if size < 200 else (size + 1, 150)
             affordable = (n for n in long if n * self._row_work <= _MOST_WORK * size)
