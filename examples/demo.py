@@ -1,7 +1,11 @@
 """Train a CNN with each activation, save and reload it, export it twice, and run the ONNX file."""
 
+import os
 import tempfile
 from pathlib import Path
+
+# TensorFlow announces its oneDNN kernels whatever the log level, unless they are off.
+os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TF_ENABLE_ONEDNN_OPTS="0")
 
 import keras
 

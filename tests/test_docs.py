@@ -3,6 +3,8 @@
 import gzip
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +48,9 @@ def test_the_docs(page, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_demo():
-    rows = re.findall(r"(\w+) +([\d.]+)% +([\d.]+)%", run_python(EXAMPLES / "demo.py"))
+    done = subprocess.run([sys.executable, EXAMPLES / "demo.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    rows = re.findall(r"(\w+) +([\d.]+)% +([\d.]+)%", done.stdout)
     assert [row[0] for row in rows] == kr.names()
     assert all(keras == onnx and float(onnx) > 85 for _, keras, onnx in rows)
 

@@ -91,7 +91,8 @@ def photos(fault=None):
 
 def tagger(fault=None):
     both = layers.Bidirectional(layers.LSTM(6, return_sequences=True))
-    return _model((None,), _embed(fault), both, _act(fault), layers.Dense(4), _label, dtype="int32")
+    steps = [_embed(fault), both, _act(fault, "silu"), layers.Dense(4), _label]
+    return _model((7,), *steps, dtype="int32")
 
 
 def sensor(fault=None):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..capture.record import Tensor
 from ..capture.replay import Rejected, replay
-from . import rounding
+from . import instability, rounding
 from .policy import LIMITS, Policy, is_float
 from .reference import Case
 
@@ -165,4 +165,11 @@ def unexplained(
             replay(case.trace.graph, inputs, step, watch)
         if not (left := list(filter(None, left))):
             break
-    return left
+    if left and by_rounding and case.generated:
+        moves = instability.largest_moves(case, {difference.tensor for difference in left})
+        for difference in left:
+            if difference.shape[:1] == (case.rows,) and difference.places.size:
+                examples = np.unravel_index(difference.places, difference.shape)[0]
+                widest = _NOISE_MARGIN * moves[difference.tensor][examples]
+                difference.keep(difference.error > widest)
+    return list(filter(None, left))

@@ -1,0 +1,62 @@
+"""Finding the examples on which a model amplifies rounding until its own answer is unreliable.
+
+A deep network can do that on inputs unlike its data. The noise then tips its gates, and a few
+noisy runs no longer show how far each single value could move.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from ..capture.record import Tensor
+from ..capture.replay import Rejected, replay
+from . import rounding
+from .policy import Policy
+from .reference import Case
+
+_UNSTABLE = 0.01  # Ten thousand times what one op's rounding does.
+_PROBES = 256  # Values kept of each layer's output, for each example.
+_RUNS = 4
+
+
+def largest_moves(case: Case, tensors: Collection[Tensor]) -> dict[Tensor, np.ndarray]:
+    """For each example, the most that the noise moved any value of a tensor, or 0 if it is stable.
+
+    Most values of an earlier layer have to move too, which one borderline value can't bring about.
+    """
+    layers = set(case.trace.taps.values())
+    exact: dict[Tensor, np.ndarray] = {}
+    moves = {tensor: np.zeros(case.rows) for tensor in tensors}
+    upset = np.zeros(case.rows, bool)
+
+    def watch(tensor: Tensor, value: Any) -> None:
+        if not tensor.dtype.is_floating or (tensor not in layers and tensor not in moves):
+            return
+        y = np.asarray(value)
+        if y.shape[:1] != (case.rows,) or not y.size:
+            return
+        y = y.reshape(case.rows, -1)
+        if tensor not in moves:
+            y = y[:, np.random.default_rng(0).integers(y.shape[1], size=_PROBES)]
+        y = np.where(np.isfinite(y), y, 0).astype(float)
+        if (before := exact.setdefault(tensor, y)).shape != y.shape:
+            return
+        moved, sizes = np.abs(y - before), np.abs(before)
+        if tensor in moves:
+            most = moved.max(axis=1)
+            counts = upset & (most > _UNSTABLE * sizes.max(axis=1))
+            moves[tensor] = np.maximum(moves[tensor], most * counts)
+        upset[:] |= np.mean(moved > _UNSTABLE * sizes, axis=1) > 0.5
+
+    replay(case.trace.graph, case.inputs, watch=watch)
+    # At the model's own precision, whatever the file's.
+    for step, inputs in itertools.islice(rounding.noisy_steps(case, Policy()), _RUNS):
+        upset[:] = False
+        with contextlib.suppress(Rejected):
+            replay(case.trace.graph, inputs, step, watch)
+        if not upset.any():
+            break
+    return moves
