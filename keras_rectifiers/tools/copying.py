@@ -62,10 +62,7 @@ class _Copier:
 
     def _rebuild(self, layer: Layer) -> Layer:
         if _is_graph(layer):
-            call = None if isinstance(layer, keras.Sequential) else _call
-            return keras.models.clone_model(
-                layer, clone_function=self.copy_once, call_function=call
-            )
+            return keras.models.clone_model(layer, clone_function=self.copy_once)
         try:
             config = dict(layer.get_config())
             if not is_stock(layer):
@@ -99,12 +96,6 @@ class _Copier:
         ):
             return list(map(self._own, value))
         return value
-
-
-def _call(layer: Layer, *args: Any, **kwargs: Any) -> Any:
-    if name_of(layer):  # Keras records a mask for a Lambda, which another activation can't take.
-        kwargs.pop("mask", None)
-    return layer(*args, **kwargs)
 
 
 def _copy_state(old: Layer, new: Layer, done: set[int]) -> None:

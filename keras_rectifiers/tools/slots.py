@@ -7,6 +7,7 @@ weights. All that reaches past it is here.
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -109,6 +110,9 @@ def turn_into(old: Any, new: Layer, holder: Layer) -> None:
     vars(old).clear()
     old.__class__ = type(new)
     vars(old).update(vars(new) | wiring)
+    if "mask" not in inspect.signature(new.call).parameters:
+        for node in old._inbound_nodes:  # Keras records a mask for a Lambda, even a missing one.
+            node.arguments.kwargs.pop("mask", None)
     if not any(old is inner for inner in holder._layers):  # It was an op.
         holder._layers.append(old)
 

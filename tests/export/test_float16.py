@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 import keras_rectifiers as kr
 from exporting import Step, chain, normal, trained
@@ -22,12 +23,19 @@ STEPS = {
 }
 
 
+class Softplus(OpRun):
+    """onnx 1.20's own overflows in float32 too."""
+
+    def _run(self, x):
+        return (np.logaddexp(x, x.dtype.type(0)),)
+
+
 @pytest.mark.parametrize("name", STEPS)
 def test_values_whose_squares_overflow(name, path):
     model, x = trained(chain((5, 8), layers.Dense(16), STEPS[name]())), 300 * normal(4, 5, 8)
     to_onnx(model, path, x, dtype="float16")
     with np.errstate(all="ignore"):
-        (y,) = ReferenceEvaluator(str(path)).run(None, {"x": x})
+        (y,) = ReferenceEvaluator(str(path), new_ops=[Softplus]).run(None, {"x": x})
     expected = model.predict(x, verbose=0)
     np.testing.assert_allclose(y, expected, atol=0.02 * np.abs(expected).max())
 

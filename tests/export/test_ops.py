@@ -96,6 +96,8 @@ def test_integer_arithmetic(dtype, path):
         return [
             *results,
             ops.where(x > y, x, y),
+            ops.clip(x, 1, 7),
+            *(f(ops.tile(ops.hstack([x, y]), (1, 8)), 1) for f in (ops.max, ops.min)),
             ops.abs(x),
             ops.sign(x) if dtype != "uint8" else x,
         ]

@@ -36,6 +36,9 @@ def models():
     # And some take the variance as the mean square less the squared mean.
     model = trained(chain((5, 16), layers.LayerNormalization()))
     yield "large_mean", model, normal(2, 5, 16) + 100, {}
+    # Or read stray memory for a row of a SimpleRNN that is all padding.
+    steps = [layers.Embedding(5, 3, mask_zero=True), layers.SimpleRNN(2)]
+    yield "padding", trained(chain((2,), *steps, dtype="int32")), np.int32([[1, 2], [0, 0]]), {}
     words = layers.TextVectorization(vocabulary=["café", "dont", "stop"])
     yield "punctuation", chain((), words, dtype="string"), texts("Don't\tSTOP, café!", "", "É"), {}
 

@@ -118,7 +118,9 @@ def every_use():
 
 
 RELOAD = """
-import sys, keras, numpy, keras_rectifiers
+import gc, sys, keras, numpy, keras_rectifiers
+# Keras knows objects by address as it loads, and among a hundred Bidirectionals can reuse one.
+gc.disable()
 model = keras.saving.load_model(sys.argv[1] + "/model.keras")
 y = model(numpy.load(sys.argv[1] + "/x.npy"))
 numpy.save(sys.argv[1] + "/y.npy", keras.ops.convert_to_numpy(y))

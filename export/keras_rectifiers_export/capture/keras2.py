@@ -130,9 +130,9 @@ class _Merge(layers.Layer):
         if (axis := getattr(self.merge, "axis", -1) % count) == count - 1:
             return functools.reduce(ops.logical_and, (m for m in masks if m is not None))
         pairs = zip(inputs, masks, strict=True)
-        return ops.concatenate(
-            [ops.ones_like(x[..., 0], "bool") if m is None else m for x, m in pairs], axis
-        )
+        # Keras 3 would number it `concatenate_1`, which may be a layer's name in the file.
+        join = layers.Concatenate(axis, name=f"joined_masks_{keras.backend.get_uid('masks')}")
+        return join([ops.ones_like(x[..., 0], "bool") if m is None else m for x, m in pairs])
 
 
 class _TensorFlowOp(layers.Layer):

@@ -35,7 +35,8 @@ def _dsilu(op: Builder, x: ir.Value) -> ir.Value:
 
 def _gelu_from_erf(op: Builder, x: ir.Value) -> ir.Value:
     # The order that onnxruntime's own fusion looks for.
-    return op.Mul(op.Mul(x, 0.5), op.Add(op.Erf(op.Div(x, math.sqrt(2))), 1.0))
+    with op.tagging(in_gelu=True):
+        return op.Mul(op.Mul(x, 0.5), op.Add(op.Erf(op.Div(x, math.sqrt(2))), 1.0))
 
 
 def _gelu_from_tanh(op: Builder, x: ir.Value) -> ir.Value:

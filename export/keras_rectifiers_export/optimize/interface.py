@@ -148,8 +148,11 @@ def _name(model: ir.Model, given: Mapping[ir.Value, str], layer_paths: Sequence[
             # A recurrent op skips the work of an output that has no name.
             is_idle = node.op_type in _RECURRENT and not (value.uses() or value.is_graph_output())
             value.name = "" if is_idle else given.get(value) or free(str(stem))
-            if not value.is_graph_output():
-                value.type = value.shape = None  # Runtimes infer these again.
+            if not value.is_graph_output():  # Runtimes infer these again.
+                value.shape = None
+                # onnx 1.20's inference crashes on a lookup whose keys' type it has lost.
+                if all(user.op_type != "LabelEncoder" for user in value.consumers()):
+                    value.type = None
 
 
 class _Constants:

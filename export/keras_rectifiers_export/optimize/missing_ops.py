@@ -16,7 +16,7 @@ Value = ir.Value
 
 
 def spell_out(model: ir.Model, cpu: bool) -> None:
-    for node in live_nodes(model, "Sigmoid", *_ALWAYS, *_IN_FLOAT64):
+    for node in live_nodes(model, "Erf", *_ALWAYS, *_IN_FLOAT64):
         x = operands(node)[0]
         formula = _ALWAYS.get(node.op_type)
         if x.dtype == ir.DataType.DOUBLE:
@@ -25,6 +25,8 @@ def spell_out(model: ir.Model, cpu: bool) -> None:
             node.meta.get("magnified") or (cpu and node.meta.get("exposed"))
         ):
             formula = _sigmoid
+        if node.op_type == "Erf" and not node.meta.get("in_gelu"):
+            formula = _erf
         if formula is not None:
             settings = {key: attribute.value for key, attribute in node.attributes.items()}
             edit.replace(node.outputs[0], formula(Builder.before(node), x, **settings))
@@ -46,6 +48,11 @@ def _log1p(op: Builder, x: Value) -> Value:
     log = op.Log(u)
     corrected = op.Where(op.Less(x, 1), op.Mul(log, op.Div(x, op.Sub(u, 1))), log)
     return op.Where(op.Equal(u, 1), x, corrected)
+
+
+def _erf(op: Builder, x: Value) -> Value:
+    # onnxruntime 1.23's gives a number for NaN. Clipping to 0 keeps NaN, and nothing else.
+    return op.Add(op.Erf(x), op.Clip(x, 0, 0))
 
 
 def _erfc(op: Builder, x: Value) -> Value:
@@ -79,6 +86,8 @@ _IN_FLOAT64: dict[str, Callable[..., Value]] = {
     "Elu": _elu,
     "LeakyRelu": lambda op, x, alpha: op.Add(op.Max(x, 0), op.Mul(op.Min(x, 0), alpha)),
     "Selu": lambda op, x: op.Mul(_elu(op, x, 1.6732632423543772), 1.0507009873554805),
+    # onnxruntime 1.23 fuses x·Sigmoid(x) into an op that has no float64 kernel.
+    "Sigmoid": lambda op, x: op.Div(1, op.Add(op.Exp(op.Neg(x)), 1)),
     "Softplus": lambda op, x: op.Add(op.Max(x, 0), _log1p(op, op.Exp(op.Neg(op.Abs(x))))),
     "Softsign": lambda op, x: op.Div(x, op.Add(op.Abs(x), 1)),
 }

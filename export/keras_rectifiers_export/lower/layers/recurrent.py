@@ -187,8 +187,14 @@ def _emit(
         op.Concat(*(op.Unsqueeze(s, [0]) for s in state[index :: way.states]), axis=0)
         for index in range(way.states if state else 0)
     ]
-    inputs = [op.transpose(x, [1, 0, 2]), *weights, lengths, *first]
+    # For a row that is all padding, the ops give zeros. onnxruntime 1.23's RNN reads stray memory.
+    fragile = lengths is not None and way.op_type == "RNN"
+    inputs = [op.transpose(x, [1, 0, 2]), *weights, op.Max(lengths, 1) if fragile else lengths]
+    inputs += first
     steps, *finals = op.node(way.op_type, inputs, _settings(ways), 1 + way.states)
+    if fragile:
+        some = op.Unsqueeze(op.Greater(lengths, 0), [1])
+        steps, *finals = (op.Where(some, y, 0) for y in (steps, *finals))
     results = []
     for index, way in enumerate(ways):
         states = [_direction(op, final, index, 0) for final in finals]
@@ -197,7 +203,7 @@ def _emit(
         )
         if mask is not None and lengths is not None:
             output = _masked(op, way, output, mask, lengths)
-            if state:  # For a row that is all padding, the op gives zeros.
+            if state:
                 empty = op.Unsqueeze(op.Equal(lengths, 0), [1])
                 own = state[index * way.states :]
                 states = [op.Where(empty, s, y) for s, y in zip(own, states, strict=False)]

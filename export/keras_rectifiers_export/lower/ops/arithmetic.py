@@ -30,8 +30,6 @@ _RENAMED = {
     "LogicalAnd": "And",
     "LogicalNot": "Not",
     "LogicalOr": "Or",
-    "Maximum": "Max",
-    "Minimum": "Min",
     "Rint": "Round",
 } | {name: name for name in _SAME_NAME.split()}
 
@@ -45,6 +43,18 @@ def _one_op(op: Builder, node: Op, *inputs: Value) -> Value:
     if node.type in ("Round", "Rint") and _is_integer(inputs[0]):
         return inputs[0]
     return op.node(_RENAMED[node.type], inputs)[0]
+
+
+def _extreme(op: Builder, kind: str, x: Value, y: Any) -> Value:
+    if x.dtype != ir.DataType.INT64:
+        return op.node(kind, [x, op.value(y, numpy_type(x))])[0]
+    # onnxruntime 1.23's Max and Min misread the low half of an int64.
+    return op.Where(op.Greater(x, y) if kind == "Max" else op.Less(x, y), x, y)
+
+
+@handles("Maximum Minimum", widen=True)
+def _larger_or_smaller(op: Builder, node: Op, x: Value, y: Value) -> Value:
+    return _extreme(op, node.type[:3], x, y)
 
 
 @handles("Mul", widen=True, complex=True)
@@ -120,12 +130,12 @@ def _sign(op: Builder, node: Op, x: Value) -> Value:
 
 @handles("Relu", widen=True)
 def _relu(op: Builder, node: Op, x: Value) -> Value:
-    return op.Max(x, 0) if _is_integer(x) else op.Relu(x)
+    return _extreme(op, "Max", x, 0) if _is_integer(x) else op.Relu(x)
 
 
 @handles("Relu6", widen=True)
 def _relu6(op: Builder, node: Op, x: Value) -> Value:
-    return op.Clip(x, 0, 6)
+    return _clip(op, node, x, 0, 6) if _is_integer(x) else op.Clip(x, 0, 6)
 
 
 @handles("LeakyRelu")
@@ -134,8 +144,8 @@ def _leaky_relu(op: Builder, node: Op, x: Value) -> Value:
 
 
 @handles("ClipByValue", widen=True)
-def _clip(op: Builder, node: Op, x: Value, low: Value, high: Value) -> Value:
-    return op.Max(op.Min(x, high), low)
+def _clip(op: Builder, node: Op, x: Value, low: Any, high: Any) -> Value:
+    return _extreme(op, "Max", _extreme(op, "Min", x, high), low)
 
 
 @handles("Equal NotEqual", widen=True)

@@ -26,6 +26,8 @@ def _reduce(op: Builder, node: Op, x: Value, along: Value) -> Value:
         return found if node.type == "Any" else op.Not(found)
     if node.type in ("Sum", "Mean", "Prod") and not _is_float(x) and len(dims(x)) > 1:
         return _exactly(op, node.type, x, axes, keep)
+    if node.type in ("Max", "Min") and x.dtype == ir.DataType.INT64:
+        return _ranked(op, node.type == "Max", x, axes, keep)
     result = op.reduce(node.type, x, axes, keep)
     if node.type in ("Max", "Min") and _is_float(x):
         # onnxruntime skips most NaNs here. Clipping to 0 keeps them, and nothing else.
@@ -38,12 +40,25 @@ def _exactly(op: Builder, kind: str, x: Value, axes: list[int], keep: bool) -> V
     count = op.value(1)
     for axis in axes:
         count = op.Mul(count, op.size(x, axis))
-        sizes = op.sizes(x)
-        start = op.fill(kind == "Prod", numpy_type(x), *sizes[:axis], 1, *sizes[axis + 1 :])
-        x = op.Concat(start, x, axis=axis)
+        x = _led_by(op, kind == "Prod", x, axis)
         x = op.cut(_products(op, x, axis) if kind == "Prod" else op.CumSum(x, axis), axis, -1)
     x = op.Div(x, op.cast(count, x.dtype)) if kind == "Mean" else x
     return x if keep else op.Squeeze(x, axes)
+
+
+def _ranked(op: Builder, largest: bool, x: Value, axes: list[int], keep: bool) -> Value:
+    """onnxruntime 1.23's ReduceMax misreads the low half of an int64."""
+    for axis in axes:
+        x = _led_by(op, -(2**63) if largest else 2**63 - 1, x, axis)
+        x, _ = op.node("TopK", [x, [1]], {"axis": axis, "largest": int(largest)}, 2)
+    return x if keep else op.Squeeze(x, axes)
+
+
+def _led_by(op: Builder, neutral: int, x: Value, axis: int) -> Value:
+    """x with one more element at the start of an axis, which is the result if it has no others."""
+    sizes = op.sizes(x)
+    start = op.fill(neutral, numpy_type(x), *sizes[:axis], 1, *sizes[axis + 1 :])
+    return op.Concat(start, x, axis=axis)
 
 
 @handles("ArgMax ArgMin", widen=True)
