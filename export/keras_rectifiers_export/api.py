@@ -11,7 +11,7 @@ import keras
 from . import int8, layer_map, lower, options
 from . import progress as progress_display
 from .capture import Capture
-from .check import Policy, Reference, check
+from .check import Policy, Reference, check, files
 from .errors import ExportError, UsageError
 from .optimize import interface, optimize
 from .options import DEFAULT_OPSET
@@ -62,6 +62,7 @@ def to_onnx(
     options.require_valid(
         opset=opset, optimize_for=optimize_for, dtype=dtype, metadata=metadata, rtol=rtol, atol=atol
     )
+    files.require_opset(int(opset))
     capture, policy = Capture(model, sample, input_signature), Policy(dtype, rtol, atol)
     if dtype == "int8":
         int8.require_a_sample(capture)

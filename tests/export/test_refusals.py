@@ -7,6 +7,7 @@ import stat
 
 import keras
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -201,3 +202,9 @@ def test_only_long_exports_show_their_stages(path, capsys, monkeypatch):
     assert "checking the file in onnxruntime" in capsys.readouterr().err
     to_onnx(mlp(kr.ReLU()), path, progress=False)
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() >= 28, reason="needs an older onnx")
+def test_an_opset_that_is_too_new_for_the_installed_versions(path):
+    with pytest.raises(UsageError, match=r"too new.*Choose a lower one"):
+        to_onnx(chain((2,), layers.Dense(1)), path, opset=28)

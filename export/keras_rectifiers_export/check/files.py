@@ -22,6 +22,21 @@ class Unloadable(Exception):
     """The file is of the right kind, and its runtime refuses it."""
 
 
+def require_opset(opset: int) -> None:
+    """onnxruntime doesn't say which opsets it knows, so it is given a file of one op."""
+    try:
+        probe = onnx.parser.parse_model(
+            f'<opset_import: ["": {opset}]> probe (float x) => (float y) {{ y = Neg(x) }}'
+        )
+        probe.ir_version = onnx.helper.find_min_ir_version_for(probe.opset_import)
+        onnxruntime.InferenceSession(probe.SerializeToString(), providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise UsageError(
+            f"Opset {opset} is too new for onnx {onnx.__version__} with onnxruntime "
+            f"{onnxruntime.__version__}. Choose a lower one, or upgrade them."
+        ) from error
+
+
 class OnnxFile:
     format = "ONNX"
 
