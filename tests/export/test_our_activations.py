@@ -35,7 +35,7 @@ GRAPHS = {
     "relu6": ["Clip"],
     "selu": ["Selu", "Min Exp Sub Mul Max Add Mul"],
     "celu": ["Elu", "Min Exp Sub Max"],
-    "xielu": ["Relu Mul Add Mul Elu Sub Mul Add", "Max Mul Add Mul Min Exp Sub Mul Add Add"],
+    "xielu": ["Relu Mul Add Mul Elu Sub Mul Add", "Max Mul Add Mul Min Exp Sub Sub Mul Add"],
 }
 MASKING = {"Where", "Cast", "Greater", "LessOrEqual"}
 
@@ -180,3 +180,17 @@ def test_gated_units_in_networks(target, path, tmp_path):
     ops = export(model, path, normal(3, 5, 6), optimize_for=target)
     assert not {"Concat", "Expand", "Shape", "Where"} & set(ops)
     assert to_saved_model(model, tmp_path / "saved").passed
+
+
+@pytest.mark.parametrize("name", kr.names())
+@pytest.mark.sweep
+def test_a_deep_network_whose_values_fade_away(name, path):
+    steps = [(layers.Conv2D(16, 1, kernel_initializer="uniform"), kr.get(name)) for _ in range(8)]
+    model = chain((4, 4, 3), *(step for pair in steps for step in pair))
+    assert to_onnx(model, path).passed
+
+
+def test_xielu_keeps_the_digits_of_small_positive_values(path):
+    to_onnx(chain((1,), kr.XIELU()), path)
+    x = np.logspace(-20, 0, 41, dtype="float32")[:, None]
+    np.testing.assert_allclose(run(path, x), 0.8 * x * x + 0.5 * x, rtol=1e-6)

@@ -44,13 +44,11 @@ class Policy:
         return max(own, self.dtype if self.dtype in LIMITS else own, key=list(LIMITS).index)
 
     def smallest(self, own: str) -> float:
-        """Below this, one processor gives 0 and another doesn't."""
+        """Below this, one processor gives 0 and another doesn't, or drops terms of a sum."""
         limits = ml_dtypes.finfo(self.precision(own))
-        return 4 * float(
-            limits.smallest_subnormal
-            if limits.bits == 16 and limits.nexp == 5
-            else limits.smallest_normal
-        )
+        if limits.dtype == np.float16:  # Its subnormal numbers are always kept.
+            return 4 * float(limits.smallest_subnormal)
+        return float(limits.smallest_normal) / float(np.finfo("float32").eps)
 
     def explicit_allowance(self, own: str, scale: float) -> float:
         rtol = LIMITS[self.precision(own)].rtol if self.rtol is None else self.rtol

@@ -101,10 +101,11 @@ def _xielu(
 ) -> ir.Value:
     unit = max(n, 1.0)  # Taken out of the sum, so that no term overflows before the result does.
     right = op.Mul(x, op.Add(op.Mul(op.Max(x, 0.0) if cpu else op.Relu(x), p / unit), beta / unit))
-    bend = op.Sub(op.Exp(low := op.Min(x, 0.0)), low) if cpu else op.Sub(op.Elu(x), x)
+    # The 1 comes off first. As a shift of the sum, it would round small results away.
+    low = op.Min(x, 0.0) if cpu else x
+    bend = op.Sub(op.Sub(op.Exp(low), 1.0) if cpu else op.Elu(x), low)
     y = op.Add(right, bend if n >= 1 else op.Mul(bend, n))
-    y = y if n <= 1 else op.Mul(y, n)
-    return op.Add(y, -n) if cpu else y
+    return y if n <= 1 else op.Mul(y, n)
 
 
 def _square(op: Builder, x: ir.Value) -> ir.Value:
