@@ -42,7 +42,7 @@ BASELINES: dict[str, Make] = {
     "hard_swish": typed(keras.activations.hard_silu),
     "relu6": typed(keras.activations.relu6),
     "selu": typed(keras.activations.selu),
-    "celu": typed(keras.activations.celu),
+    "celu": typed(lambda x: ops.relu(x) + ops.exp(ops.minimum(x, 0)) - 1),  # As for GELU.
     "xielu": typed(lambda x: ops.where(x > 0, 0.8 * x * x, 0.8 * (ops.exp(x) - 1 - x)) + 0.5 * x),
 }
 GATED = {"SwiGLU": "silu", "GEGLU": "gelu", "ReGLU": "relu"}

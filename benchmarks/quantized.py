@@ -38,6 +38,7 @@ def row(name: str, files: dict[str, Path], report: Any, feed: Feed, kept: str) -
         time_files({d: (file, feed) for d, file in files.items()}, threads) for threads in (1, 2)
     ]
     sizes = f"{report.float32_size / 1e6:.1f} to {report.size / 1e6:.1f}"
+    sizes = "under 1" if report.float32_size < 1e6 else sizes
     gains = [t["float32"] / t["int8"] for t in times]
     return [name, sizes, *gains, f"{report.max_scaled_error:.3f}", len(report.float32_layers), kept]
 
