@@ -8,7 +8,7 @@ import keras
 
 from ..activations import registry
 from ..activations.trainable import TrainableRectifier
-from . import edits, running, slots
+from . import edits, running, slots, unmasked
 from .copying import copy_of
 from .identify import KNOWN_NAMES
 from .inspection import Layer
@@ -42,8 +42,12 @@ def swap_activations(model: Any, old: Selector, new: Any, sample: Any = None) ->
         )
     result = copy_of(model)
     custom = {type(template).__name__: type(template)}
+    changes = [_edit(site, template, number) for number, site in enumerate(chosen)]
+    for site, change in zip(chosen, changes, strict=True):
+        if unmasked.drops_a_mask(site, model):
+            change["layer"] = unmasked.wrapped(change["layer"])
     with keras.saving.custom_object_scope(custom):
-        edits.apply(result, [_edit(site, template, number) for number, site in enumerate(chosen)])
+        edits.apply(result, changes)
     if model.compiled and (config := model.get_compile_config()):
         result.compile_from_config(config)
     return result

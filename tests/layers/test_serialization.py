@@ -89,6 +89,13 @@ def test_a_stored_swap_and_a_stored_shared_activation():
     np.testing.assert_allclose(outputs["shared"], np.maximum(x, 0.25 * x), atol=1e-6)
 
 
+def test_a_stored_swap_that_drops_a_mask():
+    model = keras.saving.load_model(FIXTURES / "release_0_2_unmasked.keras")
+    rows = model.get_weights()[0][[1, 2, 0, 0]]
+    expected = np.maximum(rows, 0.25 * rows).mean(axis=0)
+    np.testing.assert_allclose(model.predict_on_batch(np.int32([[1, 2, 0, 0]]))[0], expected, 1e-5)
+
+
 @pytest.mark.parametrize("name", [name for name in RELEASE_0_1 | RELEASE_0_2 if name != "gated"])
 def test_a_config_round_trip_keeps_the_arguments(name):
     cls, arguments, _ = (RELEASE_0_1 | RELEASE_0_2)[name]

@@ -156,3 +156,35 @@ def test_the_result_trains_and_saves(tmp_path):
     swapped.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras", safe_mode=True)
     np.testing.assert_array_equal(output(loaded), output(swapped))
+
+
+@keras.saving.register_keras_serializable("tests")
+class HoldsTanh(layers.Layer):
+    def build(self, shape):
+        self.act = keras.activations.tanh
+
+    def call(self, x):
+        return self.act(x)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: layers.Identity()(HoldsTanh()(x)),
+        ops.tanh,
+        lambda x: layers.Lambda(keras.activations.tanh)(x),
+        lambda x: keras.Sequential([layers.Lambda(keras.activations.tanh)])(x),
+        lambda x: layers.Activation("tanh")(x),
+    ],
+    ids=["attribute", "op", "lambda", "nested", "layer"],
+)
+def test_a_mask_goes_as_far_as_it_did(step, tmp_path):
+    ids, x = keras.Input((4,), dtype="int32"), np.int32([[1, 2, 0, 0]])
+    embedded = layers.Embedding(3, 4, mask_zero=True)(ids)
+    model = shaken(keras.Model(ids, layers.GlobalAveragePooling1D()(step(embedded))))
+    kr.swap_activations(model, "tanh", kr.PReLU(axis=-1)).save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert len(loaded.trainable_weights) == 2 and len(kr.activation_stats(loaded, x)) == 1
+    for old, swapped in (("tanh", model), ("prelu", loaded)):
+        same = kr.swap_activations(swapped, old, "tanh")
+        np.testing.assert_allclose(output(same, x), output(model, x), atol=1e-6)
