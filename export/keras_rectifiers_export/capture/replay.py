@@ -118,6 +118,18 @@ def _kernel(op: Op) -> Kernel:
         result = function(**{name: inputs[place] for name, place in places.items()}, **settings)
         return [result] if tf.is_tensor(result) else tf.nest.flatten(result)
 
+    return _in_pairs(kernel) if op.type in ("Conv2D", "Conv3D") else kernel
+
+
+def _in_pairs(convolve: Kernel) -> Kernel:
+    """Without AVX-512, TensorFlow's oneDNN is hundreds of times slower on one example than two."""
+
+    def kernel(inputs: Sequence[Any]) -> Sequence[Any]:
+        x, weights = inputs
+        if x.shape[0] != 1:
+            return convolve(inputs)
+        return [convolve([tf.concat([x, x], 0), weights])[0][:1]]
+
     return kernel
 
 
