@@ -10,6 +10,7 @@ import keras
 from keras import layers, ops, tree
 
 from .inspection import Layer
+from .slots import mask_of
 
 # After these the channels are last, whatever came in.
 _RESETTING = (
@@ -43,7 +44,7 @@ class Follower:
         x = next(iter(tree.flatten([args, kwargs])), None)
         # keras-hub's layers are told of padding by an argument.
         given = (v for k, v in kwargs.items() if k == "mask" or k.endswith("padding_mask"))
-        mask = next((m for m in (*given, _mask_of(x)) if ops.is_tensor(m)), None)
+        mask = next((m for m in (*given, mask_of(x)) if ops.is_tensor(m)), None)
         with self._under(None if isinstance(layer, keras.Model) else mask):
             if type(layer) is layers.TimeDistributed:
                 outputs = self._step_by_step(layer.layer, x, mask)
@@ -83,7 +84,7 @@ class Follower:
 
     def mask_for(self, x: Any) -> Any:
         """The innermost mask that fits the leading axes of `x`."""
-        masks = (m for m in (_mask_of(x), *reversed(self._masks)) if m is not None)
+        masks = (m for m in (mask_of(x), *reversed(self._masks)) if m is not None)
         return next((m for m in masks if tuple(m.shape) == tuple(x.shape)[: len(m.shape)]), None)
 
     def axis_of(self, x: Any, activation: Any, layer: Layer) -> int:
@@ -105,7 +106,3 @@ class Follower:
             and keras.config.image_data_format() == "channels_first"
             else -1
         )
-
-
-def _mask_of(x: Any) -> Any:
-    return getattr(x, "_keras_mask", None)

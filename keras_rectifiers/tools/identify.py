@@ -22,13 +22,17 @@ KNOWN_NAMES = frozenset(
 _BY_CLASS_NAME = {registry.normalize(name): name for name in KNOWN_NAMES}
 
 
+def package_of(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
 def is_from_keras(item: object) -> bool:
     return type(item).__module__.startswith("keras.")
 
 
 def is_stock(item: object) -> bool:
     """Whether its class is one of Keras's or ours, whose config says all that it holds."""
-    return type(item).__module__.partition(".")[0] in ("keras", "keras_rectifiers")
+    return package_of(type(item).__module__) in ("keras", "keras_rectifiers")
 
 
 def name_of(item: Any) -> str | None:
@@ -50,14 +54,14 @@ def name_of(item: Any) -> str | None:
 def name_of_frame(frame: Any) -> str | None:
     """The name of the activation that a frame of Python's stack has begun to run, if it is one."""
     name, module = frame.f_code.co_qualname, frame.f_globals.get("__name__", "")
-    if name not in KNOWN_NAMES or module.partition(".")[0] not in _PROVIDERS:
+    if name not in KNOWN_NAMES or package_of(module) not in _PROVIDERS:
         return None
     return _with_settings(name, frame.f_locals, ours=module.startswith("keras_rectifiers."))
 
 
 def _function_name(function: Any, arguments: dict[str, Any]) -> str | None:
     name = getattr(function, "__name__", None)
-    library = (getattr(function, "__module__", None) or "").partition(".")[0]
+    library = package_of(getattr(function, "__module__", None))
     if not inspect.isroutine(function) and library != "jax":
         return None
     if name not in KNOWN_NAMES or library not in _PROVIDERS:

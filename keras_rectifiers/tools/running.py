@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops, tree
 
 from . import slots
-from .identify import KNOWN_NAMES, LIBRARIES, is_stock, name_of, name_of_frame
+from .identify import KNOWN_NAMES, LIBRARIES, is_stock, name_of, name_of_frame, package_of
 from .inspection import Layer, intercept, is_plain_model, walk
 from .slots import Address
 
@@ -140,11 +140,7 @@ def _functions_of(layer: Layer) -> Iterable[tuple[Address, Any]]:
 
 def _is_users(function: Any) -> bool:
     function = function.func if isinstance(function, functools.partial) else function
-    return inspect.isfunction(function) and _package(function.__module__) not in LIBRARIES
-
-
-def _package(module: str | None) -> str:
-    return (module or "").partition(".")[0]
+    return inspect.isfunction(function) and package_of(function.__module__) not in LIBRARIES
 
 
 class _Watcher:
@@ -210,7 +206,7 @@ class _Watcher:
                 self._found[-1].append((name, x, argument))
         elif event == "c_call" and argument.__name__ in KNOWN_NAMES and self._open is None:
             known = name_of(argument)  # PyTorch's are written in C.
-            if known and _package(argument.__module__) == "torch" and _is_called_by_user(frame):
+            if known and package_of(argument.__module__) == "torch" and _is_called_by_user(frame):
                 self._found[-1].append((known, None, None))
 
     def _begin(self, frame: Any) -> None:
@@ -221,7 +217,9 @@ class _Watcher:
 
 def _is_called_by_user(frame: Any) -> bool:
     """True through decorators, and false for the softmax inside, say, dot_product_attention."""
-    while frame is not None and (package := _package(frame.f_globals.get("__name__"))) in LIBRARIES:
+    while (
+        frame is not None and (package := package_of(frame.f_globals.get("__name__"))) in LIBRARIES
+    ):
         name = frame.f_code.co_qualname
         if package != "jax" and "<locals>" not in name and not name.endswith("__call__"):
             return False

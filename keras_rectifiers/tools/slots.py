@@ -1,8 +1,8 @@
 """Where a layer holds things, and changing that once the layer is built.
 
 Keras has no public way to list a layer's own attributes apart from its bookkeeping, to give a
-built layer a new sublayer, to change a node of a graph, or to build a layer without drawing its
-weights. All that reaches past it is here.
+built layer a new sublayer, to change a node of a graph, to read a tensor's mask, or to build a
+layer without drawing its weights. All that reaches past it is here.
 """
 
 import contextlib
@@ -60,6 +60,10 @@ def _inside(address: Address, value: Any) -> Iterator[tuple[Address, Any]]:
                 yield from _inside((*address, key), item)
     elif callable(value) and not isinstance(value, type):
         yield address, value
+
+
+def mask_of(x: Any) -> Any:
+    return getattr(x, "_keras_mask", None)
 
 
 def follow(start: Any, address: Sequence[str | int]) -> Any:

@@ -43,8 +43,9 @@ def swap_activations(model: Any, old: Selector, new: Any, sample: Any = None) ->
     result = copy_of(model)
     custom = {type(template).__name__: type(template)}
     changes = [_edit(site, template, number) for number, site in enumerate(chosen)]
+    has_masks = unmasked.makes_masks(model)
     for site, change in zip(chosen, changes, strict=True):
-        if unmasked.drops_a_mask(site, model):
+        if unmasked.drops_a_mask(site, model, has_masks):
             change["layer"] = unmasked.wrapped(change["layer"])
     with keras.saving.custom_object_scope(custom):
         edits.apply(result, changes)

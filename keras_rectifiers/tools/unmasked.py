@@ -11,6 +11,7 @@ import keras
 from ..activations.tensors import Tensor, register
 from .inspection import Layer, walk
 from .sites import Site
+from .slots import mask_of
 
 
 @register
@@ -36,22 +37,26 @@ class Unmasked(keras.layers.Layer):
         return super().get_config() | {"activation": inner}
 
 
-def drops_a_mask(site: Site, model: Layer) -> bool:
+def makes_masks(model: Layer) -> bool:
+    return any(
+        getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking)
+        for layer in walk(model).values()
+    )
+
+
+def drops_a_mask(site: Site, model: Layer, has_masks: bool) -> bool:
     old = site.layer
     if site.role != "attribute":
         is_lambda = type(old) is keras.layers.Lambda
         if site.slot or (old.mask is not None if is_lambda else isinstance(old, keras.Layer)):
             return False
         inputs = keras.tree.flatten(getattr(old, "input", None))  # Keras 3.15 lists the mask too.
-        if any(getattr(x, "_keras_mask", None) is not None for x in inputs):
+        if any(mask_of(x) is not None for x in inputs):
             return True
         if len(site.route) == 1 and isinstance(model, keras.Function):
             return False
     # Inside another layer or model, only a run would show whether a mask comes this far.
-    return any(
-        getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking)
-        for layer in walk(model).values()
-    )
+    return has_masks
 
 
 def wrapped(entry: dict[str, Any]) -> dict[str, Any]:

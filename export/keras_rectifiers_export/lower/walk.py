@@ -22,24 +22,8 @@ _NARROW = ("int8", "uint8", "int16", "uint16", "uint32")
 # These treat the two parts of a complex tensor alike, with this many tensors before the settings.
 _PART_BY_PART = {"ConcatV2": -1, "Pack": None, "AddV2": 2, "Sub": 2, "Neg": 1, "ZerosLike": 1}
 _PART_BY_PART |= dict.fromkeys(
-    [
-        "BroadcastTo",
-        "EnsureShape",
-        "ExpandDims",
-        "GatherV2",
-        "Identity",
-        "Mean",
-        "Pad",
-        "Reshape",
-        "ReverseV2",
-        "Roll",
-        "Slice",
-        "Squeeze",
-        "StridedSlice",
-        "Sum",
-        "Tile",
-        "Transpose",
-    ],
+    "BroadcastTo EnsureShape ExpandDims GatherV2 Identity Mean Pad Reshape ReverseV2 Roll Slice "
+    "Squeeze StridedSlice Sum Tile Transpose".split(),
     1,
 )
 

@@ -47,7 +47,7 @@ def _one_op(op: Builder, node: Op, *inputs: Value) -> Value:
 
 def _extreme(op: Builder, kind: str, x: Value, y: Any) -> Value:
     if x.dtype != ir.DataType.INT64:
-        return op.node(kind, [x, op.value(y, numpy_type(x))])[0]
+        return op.node(kind, [x, y])[0]
     # onnxruntime 1.23's Max and Min misread the low half of an int64.
     return op.Where(op.Greater(x, y) if kind == "Max" else op.Less(x, y), x, y)
 
