@@ -3,21 +3,21 @@
 import json
 import os
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import keras
 
 from . import int8, layer_map, lower, options
 from . import progress as progress_display
-from .capture import Capture
+from .capture.model import Capture
 from .check import Policy, Reference, check, files
 from .errors import ExportError, UsageError
+from .inputs.interface import Interface
 from .optimize import interface, optimize
 from .options import DEFAULT_OPSET
 from .report import Report
 from .write import onnx_file, saved_model
-from .write.staging import staged
+from .write.staging import path_of, staged
 
 StrPath = str | os.PathLike[str]
 ChannelsFirst = bool | str | Collection[str]
@@ -41,6 +41,7 @@ def to_onnx(
     """Export `model` to an ONNX file, which is kept only if onnxruntime agrees with Keras on it.
 
     Args:
+        model: A Keras model, a tf-keras model, or the folder of a SavedModel.
         sample: Example inputs: arrays nested as the model takes them, a DataFrame, strings, a
             dataset or other batches, or a .npy or .npz path. Optional if the model declares its
             inputs.
@@ -66,42 +67,51 @@ def to_onnx(
     capture, policy = Capture(model, sample, input_signature), Policy(dtype, rtol, atol)
     if dtype == "int8":
         int8.require_a_sample(capture)
-    with progress_display.stages(progress) as begin, staged(path, folder=False) as new:
+    with progress_display.stages(progress) as begin, staged(path, folder=False) as (new, notes):
         begin("converting to ONNX")
-        trace = capture.trace(lower.RULES)
-        onnx_model = lower.lower(trace, capture.inputs, int(opset))
+        trace = capture.trace(lower.rules_for(capture.source))
+        sizes = Interface(capture)
+        onnx_model = lower.lower(trace, sizes.inputs, int(opset))
         outputs = interface.describe_outputs(onnx_model, capture.output_names(trace))
-        notes = [*trace.notes, *lower.notes_on(onnx_model)]
+        notes += [*trace.notes, *lower.notes_on(onnx_model)]
         begin("running Keras on the test inputs")
-        reference = Reference(capture)
+        reference = Reference(sizes)
         moved = _channels_first(channels_first, reference)
         interface.move_channels_first(
             onnx_model,
             *(
                 [i for i, x in enumerate(side) if x.name in moved]
-                for side in (capture.inputs, outputs)
+                for side in (sizes.inputs, outputs)
             ),
         )
         begin("rewriting the graph")
-        rewrites = optimize(onnx_model, optimize_for, dtype)
+        rewrites = optimize(onnx_model, optimize_for, dtype, notes)
         inputs, outputs = (
             [x.channels_first() if x.name in moved else x for x in side]
-            for side in (capture.inputs, capture.output_axes(outputs))
+            for side in (sizes.inputs, sizes.output_axes(outputs))
         )
+        needs = lower.oldest_runtime(onnx_model)
         interface.finish(onnx_model, inputs, outputs, capture.fingerprint, capture.layer_paths)
         exact = new.with_name("float32.onnx") if dtype == "int8" else new
         onnx_file.save(onnx_model, exact, _metadata(metadata, moved))
         del onnx_model, trace  # The check loads its own copy.
         begin("checking the file in onnxruntime")
-        report = check(reference, exact, Policy("float32") if dtype == "int8" else policy)
+        exact_policy = Policy("float32") if dtype == "int8" else policy
+        advice = _advice(
+            exact_policy, "Write that step with other keras.ops, or use to_saved_model."
+        )
+        report = check(reference, exact, exact_policy, advice=advice)
         if dtype == "int8" and report.passed:
             begin("quantizing")
-            layers_checked = report.layers_checked
-            report = int8.quantize(reference, exact, new, policy, moved)
-            report.layers_checked = layers_checked
+            checked, report = report, int8.quantize(reference, exact, new, policy, moved)
+            report.layers_checked = checked.layers_checked
+            report.inconclusive |= checked.inconclusive
+            report.notes = list(dict.fromkeys(checked.notes + report.notes))
         report.dtype = dtype or report.dtype
-        report.rewrites, report.notes = rewrites, notes + report.notes
-        return _require_pass(report, path, policy)
+        report.rewrites, report.onnxruntime = rewrites, needs
+        _require_pass(report, path)
+    report.notes = notes + report.notes
+    return report
 
 
 def to_saved_model(
@@ -120,16 +130,19 @@ def to_saved_model(
     """
     options.require_valid(rtol=rtol, atol=atol)
     capture, policy = Capture(model, sample, input_signature), Policy(None, rtol, atol)
-    with progress_display.stages(progress) as begin, staged(path, folder=True) as new:
+    with progress_display.stages(progress) as begin, staged(path, folder=True) as (new, notes):
         begin("tracing the model")
         trace = capture.trace()
         saved_model.require_portable(trace)
         begin("running Keras on the test inputs")
-        reference = Reference(capture)
+        reference = Reference(Interface(capture))
         begin("writing the SavedModel")
         saved_model.save(capture, trace, new)
         begin("checking the SavedModel")
-        return _require_pass(check(reference, new, policy), path, policy)
+        report = check(reference, new, policy, advice=_advice(policy, ""))
+        _require_pass(report, path)
+    report.notes = notes + report.notes
+    return report
 
 
 def verify(
@@ -155,21 +168,21 @@ def verify(
         raise UsageError('dtype="int8" needs a sample of real inputs to judge the file on.')
     with progress_display.stages(progress) as begin:
         begin("running Keras on the test inputs")
-        reference = Reference(capture)
+        reference = Reference(Interface(capture))
         begin("checking the file")
         moved = _channels_first(channels_first, reference)
-        return check(reference, Path(path), Policy(dtype, rtol, atol), moved)
+        return check(reference, path_of(path), Policy(dtype, rtol, atol), moved)
 
 
 def _channels_first(wanted: ChannelsFirst, reference: Reference) -> list[str]:
     """The names of the inputs and outputs whose last axis the file has second."""
     case, capture = reference.cases[0], reference.capture
-    names = [*(x.name for x in capture.inputs), *reference.output_names]
-    ranks = {name: x.ndim for name, x in zip(names, (*case.inputs, *case.expected), strict=True)}
+    names = [*(x.name for x in capture.signature.inputs), *reference.output_names]
+    ranks = {name: x.ndim for name, x in zip(names, (*case.inputs, *case.expected), strict=False)}
     if isinstance(wanted, bool):
         images = [name for name, rank in ranks.items() if rank > 3]
         if not wanted or images:
-            return images if wanted and not capture.is_channels_first else []
+            return images if wanted and not capture.source.is_channels_first else []
     elif isinstance(wanted, Collection):
         listed = [wanted] if isinstance(wanted, str) else list(wanted)
         if all(ranks.get(name, 0) > 2 for name in listed):
@@ -188,25 +201,19 @@ def _metadata(given: Mapping[str, str] | None, moved: list[str]) -> dict[str, st
     return ours | dict(given or {})
 
 
-def _require_pass(report: Report, path: StrPath, policy: Policy) -> Report:
-    report.path = os.fspath(path)
-    if report.passed:
-        return report
-    reasons = " ".join(report.failures)
-    if "input_signature" in reasons or "gives only NaN" in reasons or "dtype=" in reasons:
-        way_out = ""
-    elif policy.dtype == "int8" and report.output_errors:
-        way_out = (
-            ' That is with all but one layer in float32. Raise rtol, or leave out dtype="int8".'
+def _advice(policy: Policy, otherwise: str) -> str:
+    """The way out of a failed check, where the finding has none of its own."""
+    if policy.is_explicit:
+        return "Raise rtol or atol, or leave both out."
+    if policy.dtype == "float16":
+        return 'The model needs more than float16 there: export with dtype="float32".'
+    return otherwise
+
+
+def _require_pass(report: Report, path: StrPath) -> None:
+    report.path = os.fsdecode(path)
+    if not report.passed:
+        reasons = " ".join(report.failures)
+        raise ExportError(
+            f"The export failed its check, so {path} wasn't written. {reasons}", report
         )
-    elif policy.is_explicit and policy.dtype != "int8":
-        way_out = " Raise rtol or atol, or leave both out."
-    elif policy.dtype == "float16":
-        way_out = ' The model needs more than float16 there: export with dtype="float32".'
-    elif report.format == "ONNX":
-        way_out = " Write that step with other keras.ops, or use to_saved_model."
-    else:
-        way_out = ""
-    raise ExportError(
-        f"The export failed its check, so {path} wasn't written. {reasons}{way_out}", report
-    )

@@ -12,7 +12,7 @@ import keras
 
 from . import options
 from .api import to_onnx
-from .capture import require_tensorflow
+from .capture.sources import require_tensorflow
 from .errors import UsageError, gist
 from .report import Report, printable
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import logging
 import os
@@ -31,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     verify = commands.add_parser("verify", help="check any ONNX file or SavedModel")
     for command in (export, verify):
         add = command.add_argument
-        add("model", type=Path, help="a .keras or .h5 file")
+        add("model", type=Path, help="a file of Keras 3 or Keras 2, or a SavedModel folder")
         add("file", type=Path, help="the ONNX file or SavedModel folder")
         add("--sample", type=Path, help="example inputs, as .npy or .npz")
         add(
@@ -41,6 +42,11 @@ def _parser() -> argparse.ArgumentParser:
             default=[],
             metavar="MODULE",
             help="a module or .py file that defines custom layers; may be repeated",
+        )
+        add(
+            "--trust-lambdas",
+            action="store_true",
+            help="run the Python code that the model's file holds; only for a file that you trust",
         )
         add(
             "--input",
@@ -71,6 +77,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the console's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = _parser().parse_args(argv)
     os.environ["KERAS_BACKEND"] = "tensorflow"
     if not args.verbose:
@@ -106,11 +114,13 @@ def _run(args: argparse.Namespace) -> Report:
 
     # These take seconds, and read the environment set above.
     from . import api
-    from .capture import load, signature
+    from .capture.sources import source_of
+    from .inputs import signature
+    from .loading import load_model
 
-    model = load.load_model(args.model, args.imports)
+    model = load_model(args.model, args.imports, args.trust_lambdas)
     if sizes:
-        options["input_signature"] = signature.resized(model, args.sample, sizes)
+        options["input_signature"] = signature.resized(source_of(model), args.sample, sizes)
     export = api.to_saved_model if to_folder else api.to_onnx
     action = api.verify if args.command == "verify" else export
     return action(model, args.file, args.sample, rtol=args.rtol, atol=args.atol, **options)
@@ -137,7 +147,7 @@ def _fail(error: Exception, as_json: bool) -> int:
 
 def _silence_libraries() -> None:
     """TensorFlow writes some lines straight to descriptor 2, whatever its log level."""
-    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    sys.stderr = os.fdopen(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     logging.disable()
     warnings.simplefilter("ignore")

@@ -1,5 +1,6 @@
 """From a verified float32 file to an 8-bit one that meets its limit and spares few layers."""
 
+import gc
 import math
 import statistics
 import time
@@ -13,11 +14,11 @@ import onnxruntime
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from . import progress
-from .capture import Capture
-from .capture.signature import Sample
+from .capture.model import Capture
 from .check import Policy, Reference, check, files, inside
 from .check.pairing import Pairing
 from .errors import ExportError, UsageError, gist
+from .inputs.samples import Sample, has_equal_rows
 from .optimize import quantization
 from .optimize.bias_correction import channel_means, correct_biases
 from .optimize.sensitivity import Switchboard
@@ -29,7 +30,7 @@ _MOST_PROBES = 16
 
 
 def require_a_sample(capture: Capture) -> None:
-    if capture.sample is None or sum(len(arrays[0]) for arrays in capture.sample) < 2:
+    if capture.sample is None or not all(part.groups for part in _split(capture.sample)):
         raise UsageError(
             'dtype="int8" needs a sample of real inputs (--sample on the command line), with at '
             "least two examples and best a few hundred: half set the ranges, and half judge "
@@ -39,27 +40,34 @@ def require_a_sample(capture: Capture) -> None:
 
 def _split(sample: Sample) -> tuple[Sample, Sample]:
     """Every other row calibrates, so a sample sorted by class has all classes on both sides."""
-    calibration, held_out, seen = [], [], 0
-    stride = 2 * math.ceil(sum(len(arrays[0]) for arrays in sample) / (2 * _MOST_CALIBRATION_ROWS))
-    for arrays in sample:
+    calibration: list[list[np.ndarray]] = []
+    held_out, seen = calibration.copy(), 0
+    stride = 2 * math.ceil(sample.examples / (2 * _MOST_CALIBRATION_ROWS))
+    for arrays in sample.groups:
+        if not has_equal_rows(arrays):  # It can't be cut, so it counts as one example.
+            (held_out if seen % 2 else calibration).append(arrays)
+            seen += 1
+            continue
         chosen = (seen + np.arange(len(arrays[0]))) % stride == 0
         seen += len(chosen)
         calibration += [[array[chosen] for array in arrays]] if chosen.any() else []
         held_out += [[array[~chosen] for array in arrays]] if not chosen.all() else []
-    return calibration, held_out
+    return Sample(calibration), Sample(held_out)
 
 
 def quantize(
     reference: Reference, exact: Path, target: Path, policy: Policy, channels_first: Collection[str]
 ) -> Report:
     """Write `target`. The report fails if no choice of layers meets the limit."""
-    calibration, held_out = _split(reference.capture.sample or [])
+    calibration, held_out = _split(reference.capture.sample or Sample([]))
     cases = list(reference.sample_cases(held_out))
     original = files.OnnxFile(exact)
     pairing = Pairing(reference, original, channels_first)
     graph = original.read().graph
     is_static, nodes = quantization.candidates(graph)
-    feeds = [pairing.feed(inputs) for inputs in reference.batches(calibration)]
+    feeds = [
+        pairing.feed(inputs) for group in calibration.groups for inputs in reference.batches(group)
+    ]
     weighted = {quantization.layer_of(n) for n in nodes if n.op_type in quantization.WITH_WEIGHTS}
     if not weighted:
         raise ExportError(
@@ -86,18 +94,27 @@ def quantize(
         allowed = left[0] * (policy.int8_limit / report.max_scaled_error) ** 2
         spared += ranked[: max(int((left > allowed).sum()), 1 + len(spared) // 4)]
     report.dtype, report.float32_layers = "int8", spared
-    rows = sum(len(arrays[0]) for arrays in calibration)
-    kind = f"static, calibrated on {rows} other examples" if is_static else "dynamic"
+    kind = (
+        f"static, calibrated on {calibration.examples} other examples" if is_static else "dynamic"
+    )
     report.notes.append(f"The quantization is {kind}.")
+    if report.output_errors and not report.passed:
+        report.failures[-1] += (
+            ' That is with all but one layer in float32. Raise rtol, or leave out dtype="int8".'
+        )
     if report.passed:
         feed = pairing.feed(cases[0].inputs)
         report.size, report.float32_size = (_size(path) for path in (target, exact))
         report.seconds, report.float32_seconds = _times([files.OnnxFile(target), original], feed)
+    original.release()
+    gc.collect()  # Graphs are cycles that keep their weights mapped, and Windows can't move those.
     return report
 
 
 def _probe(feed: Mapping[str, np.ndarray], pairing: Pairing) -> dict[str, np.ndarray]:
     """A few rows, since they run once for each layer."""
+    if not has_equal_rows(list(feed.values())):
+        return dict(feed)
     rows = pairing.fixed_batch or min(2**19 // sum(x[:1].size for x in feed.values()) or 1, 32)
     return {name: x[:rows] for name, x in feed.items()}
 

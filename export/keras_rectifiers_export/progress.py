@@ -13,22 +13,13 @@ _logging_lock = threading.RLock()
 
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """tf2onnx and onnxruntime's quantizer log what we go on to report ourselves, or needn't.
-
-    Both also log to the root logger, which would give itself a handler for good.
-    """
-    logger, placeholder, thread = (
-        logging.getLogger("tf2onnx"),
-        logging.NullHandler(),
-        threading.get_ident(),
-    )
+    """onnxruntime's quantizer logs advice to the root logger, which would then keep a handler."""
+    placeholder, thread = logging.NullHandler(), threading.get_ident()
 
     def is_not_ours(record: logging.LogRecord) -> bool:
         return record.thread != thread
 
     with _logging_lock, contextlib.ExitStack() as restore:
-        restore.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.CRITICAL)
         restore.callback(logging.root.removeHandler, placeholder)
         logging.root.addHandler(placeholder)
         restore.callback(logging.root.removeFilter, is_not_ours)

@@ -31,6 +31,7 @@ class Report:
     outputs: list[TensorInfo] = field(default_factory=list)
     dtype: str | None = None
     opset: int | None = None
+    onnxruntime: str | None = None  # The oldest release that runs a file that we wrote.
     cases: list[str] = field(default_factory=list)
     sizes: dict[str, list[int]] = field(default_factory=dict)
     layers_checked: int = 0
@@ -64,10 +65,12 @@ class Report:
         details = [self.format, f"opset {self.opset}" if self.opset else None, self.dtype]
         rows = [("input", str(tensor)) for tensor in self.inputs]
         rows += [("output", str(tensor)) for tensor in self.outputs]
+        if self.onnxruntime:
+            rows.append(("needs", f"onnxruntime {self.onnxruntime} or later"))
         if self.rewrites:
-            rows.append(("rewrote", ", ".join(f"{k} ×{n}" for k, n in self.rewrites.items())))
+            rows.append(("rewrote", ", ".join(f"{k} x{n}" for k, n in self.rewrites.items())))
         if self.cases:
-            rows.append(("checked", ", ".join(self.cases)))
+            rows.append(("checked", ", ".join(self.cases).replace("×", "x")))
         if self.sizes:
             tried = (f"{name}: {', '.join(map(str, n))}" for name, n in self.sizes.items())
             rows.append(("sizes", "; ".join(tried)))

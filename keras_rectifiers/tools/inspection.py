@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ import keras
 
 from .identify import is_from_keras, name_of
 
-__all__ = ["children", "intercept", "is_from_keras", "is_plain_model", "name_of", "walk"]
+__all__ = ["children", "intercept", "is_from_keras", "is_plain_model", "name_of", "paths", "walk"]
 
 Layer = Any
 
@@ -47,19 +48,23 @@ def _layers_in(value: object) -> Iterator[Layer]:
 
 def walk(model: Layer, operations: bool = False) -> dict[str, Layer]:
     """Every layer inside `model`, once, parents first, by a path such as "encoder/dense"."""
+    return paths(model, lambda x: children(x, operations) if isinstance(x, keras.Layer) else [])
+
+
+def paths(model: Layer, children_of: Callable[[Layer], Iterable[Layer]]) -> dict[str, Layer]:
+    """As `walk`, for any tree of things that have a `name`."""
     found: dict[str, Layer] = {}
     seen = {id(model)}
 
     def visit(parent: Layer, prefix: str) -> None:
-        for layer in children(parent, operations):
+        for layer in children_of(parent):
             if id(layer) not in seen:
                 seen.add(id(layer))
                 path = prefix + layer.name
                 while path in found:  # Only a functional model demands unique names.
                     path += "'"
                 found[path] = layer
-                if isinstance(layer, keras.layers.Layer):
-                    visit(layer, path + "/")
+                visit(layer, path + "/")
 
     visit(model, "")
     return found
@@ -73,17 +78,21 @@ def intercept(layers: Iterable[Layer], around: Callable[..., Any]) -> Iterator[N
     """
     owner = threading.get_ident()
 
-    def route(layer: Layer, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != owner:
-            return call(*args, **kwargs)
-        return around(layer, call, *args, **kwargs)
+    def routed(layer: Layer, call: Any) -> Any:
+        @functools.wraps(call)
+        def route(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != owner:
+                return call(*args, **kwargs)
+            return around(layer, call, *args, **kwargs)
+
+        # Wrappers hand an inner layer only the arguments that its `call` names.
+        vars(route)["__signature__"] = inspect.signature(call)
+        return route
 
     with _intercepting, contextlib.ExitStack() as restore:
         for layer in layers:
             name = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
-            call = getattr(layer, name)
-            wrapper = functools.update_wrapper(functools.partial(route, layer, call), call)
-            restore.enter_context(replaced(vars(layer), name, wrapper))
+            restore.enter_context(replaced(vars(layer), name, routed(layer, getattr(layer, name))))
         yield
 
 

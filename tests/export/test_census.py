@@ -6,7 +6,7 @@ import pytest
 
 import census
 from backends import OLD_KERAS
-from exporting import assert_agrees, trained
+from exporting import assert_agrees, run, trained
 from keras_rectifiers_export import ExportError, to_onnx, to_saved_model
 
 REFUSED = [name for name, row in census.ROWS.items() if row.group == census.REFUSED]
@@ -30,6 +30,8 @@ def test_a_layer_exports(name, path):
     for rows, size in ((3, 9), (1, 4)):
         inputs = [data.draw(rng, rows, size) for data in census.ROWS[name].inputs]
         assert_agrees(path, model, *inputs)
+    # On no rows, TensorFlow's convolutions give their input's shape, so they are no reference.
+    assert all(len(y) == 0 for y in keras.tree.flatten(run(path, *(x[:0] for x in inputs))))
 
 
 @pytest.mark.parametrize("name", REFUSED)

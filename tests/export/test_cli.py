@@ -16,7 +16,7 @@ import keras_rectifiers as kr
 from backends import run_python
 from exporting import chain, mlp, normal, ops_in, run
 from keras_rectifiers_export import UsageError, to_onnx
-from keras_rectifiers_export.capture.load import load_model
+from keras_rectifiers_export.loading import load_model
 
 CUSTOM = """
 import keras
@@ -90,23 +90,17 @@ def test_failures_have_a_message_and_a_status(tmp_path):
     assert os.listdir(tmp_path) == ["m.keras"]
 
 
-def test_files_that_cannot_be_loaded(tmp_path):
-    chain((3,), layers.Lambda(lambda x: x + 1)).save(tmp_path / "lambda.keras")
-    (tmp_path / "cut.keras").write_bytes((tmp_path / "lambda.keras").read_bytes()[:500])
-    for name in ("model.onnx", "model.weights.h5", "junk.h5"):
-        (tmp_path / name).write_bytes(b"junk")
-    for name, message in [
-        ("missing.keras", "no file"),
-        ("cut.keras", "truncated"),
-        ("model.onnx", "isn't a whole Keras model"),
-        ("model.weights.h5", "isn't a whole Keras model"),
-        ("junk.h5", "save or copy it again"),
-        ("lambda.keras", "would run code"),
-    ]:
-        with pytest.raises(UsageError, match=message):
-            load_model(tmp_path / name, [])
-    with pytest.raises(UsageError, match="Can't import no_such_module"):
-        load_model(tmp_path / "cut.keras", ["no_such_module"])
+@pytest.mark.slow
+@pytest.mark.parametrize("encoding", ["ascii", "cp1251"])
+def test_any_console_encoding(encoding, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", encoding)
+    chain((3,), layers.Lambda(lambda x: x + 1), layers.Dense(2, name="東京")).save(
+        tmp_path / "é.keras"
+    )
+    status, _, err, _ = command("export", "é.keras", "é.onnx", cwd=tmp_path)
+    assert status == 2 and "\\xe9.keras" in err and "--trust-lambdas" in err
+    status, out, _, _ = command("export", "é.keras", "é.onnx", "--trust-lambdas", cwd=tmp_path)
+    assert status == 0 and out.startswith("Verified") and "\\u6771" in out
 
 
 def test_a_name_cannot_steer_the_terminal(path):
@@ -117,7 +111,7 @@ def test_a_name_cannot_steer_the_terminal(path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "banned"),
-    [("optimize", {"keras", "tensorflow"}), ("check", {"tf2onnx", "onnx_ir"})],
+    [("optimize", {"keras", "tensorflow"}), ("check", {"onnx_ir"})],
 )
 def test_the_stages_keep_apart(stage, banned):
     code = f"import sys, keras_rectifiers_export.{stage}; print(*sys.modules)"

@@ -1,13 +1,14 @@
 """float16 files where the arithmetic really is float16. onnxruntime's CPU provider widens it."""
 
 import numpy as np
+import onnx
 import pytest
 from keras import layers, ops
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 import keras_rectifiers as kr
-from exporting import Step, chain, normal, trained
+from exporting import Step, chain, normal, run, trained
 from keras_rectifiers_export import ExportError, to_onnx
 
 STEPS = {
@@ -45,3 +46,31 @@ def test_a_value_that_float16_cannot_hold_is_refused(path):
     model.set_weights([np.eye(4) * 900, np.zeros(4), np.eye(4) / 900, np.zeros(4)])
     with pytest.raises(ExportError, match=r"In the layer .*float32"):
         to_onnx(model, path, 300 * normal(4, 4), dtype="float16")
+
+
+THRESHOLDS = {
+    "TRec": lambda: kr.TRec(0.5, keep_threshold=True, name="jump"),
+    "JumpReLU": lambda: kr.JumpReLU(0.5, name="jump"),
+    "rounding": lambda: Step(ops.round, name="jump"),
+    "routing": lambda: Step(lambda x: x * ops.one_hot(ops.argmax(x, -1), 256), name="jump"),
+}
+
+
+@pytest.mark.parametrize("name", THRESHOLDS)
+def test_what_feeds_a_threshold_stays_in_float32(name, path):
+    model = chain((64,), layers.Dense(256), THRESHOLDS[name](), layers.Dense(64))
+    assert "threshold in 'jump' stays in float32" in str(to_onnx(model, path, dtype="float16"))
+    weights = {tuple(t.dims): t.data_type for t in onnx.load(path).graph.initializer}
+    assert (weights[64, 256], weights[256, 64]) == (
+        onnx.TensorProto.FLOAT,
+        onnx.TensorProto.FLOAT16,
+    )
+    x = normal(200, 64)
+    expected = model.predict(x, verbose=0)
+    np.testing.assert_allclose(run(path, x), expected, atol=0.005 * np.abs(expected).max())
+
+
+def test_a_final_label_leaves_the_weights_in_float16(path):
+    model = chain((8,), layers.Dense(16), Step(lambda x: ops.argmax(x, -1)))
+    assert to_onnx(model, path, dtype="float16").passed
+    assert onnx.TensorProto.FLOAT16 in {t.data_type for t in onnx.load(path).graph.initializer}

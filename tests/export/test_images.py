@@ -143,7 +143,7 @@ def test_a_file_with_its_channels_first(names, path):
     model = trained(chain((None, 6, 3), layers.Conv2D(4, 3, activation="relu", name="y")))
     x = normal(2, 5, 6, 3)
     report = to_onnx(model, path, x, channels_first=names)
-    assert str(report.inputs[0]) == "x [batch, 3, x_1, 6] float32"
+    assert str(report.inputs[0]) == "x [batch, 3, height, 6] float32"
     y, both = run(path, x.transpose(0, 3, 1, 2).copy()), names != "x"
     np.testing.assert_allclose(y.transpose(0, 2, 3, 1) if both else y, model(x), atol=1e-5)
     assert ops_in(path)["Transpose"] == (not both)

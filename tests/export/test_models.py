@@ -36,7 +36,7 @@ def test_a_subclassed_model_takes_its_signature_from_the_sample(path):
     model = Tagger()
     model(IDS)
     export(model, path, IDS)
-    assert str(to_onnx(model, path, IDS.astype("int64")).inputs[0]) == "input [batch, 5] int32"
+    assert str(to_onnx(model, path, IDS.astype("int64")).inputs[0]) == "input [batch, 5] int64"
     assert str(to_onnx(model, path, IDS[0]).inputs[0]) == "input [batch, 5] int32"
     with pytest.raises(UsageError, match="Give a sample"):
         to_onnx(model, path)
@@ -47,7 +47,7 @@ def test_an_input_signature_frees_an_axis(spec, path):
     model = Tagger()
     model(IDS)
     to_onnx(model, path, input_signature=[spec(shape=(None, None), dtype="int32", name="ids")])
-    assert interface(path)[0] == ("ids", ["batch", "ids_1"])
+    assert interface(path)[0] == ("ids", ["batch", "length"])
     np.testing.assert_array_equal(run(path, IDS[:, :2].copy()), model(IDS[:, :2]))
 
 

@@ -252,17 +252,3 @@ def test_transforms_whose_length_is_the_inputs(path):
     to_onnx(model, path)
     for x in (normal(1, 3, 11), normal(2, 7, 50)):
         assert_agrees(path, model, x, atol=3e-6)
-
-
-BY_TF2ONNX = {
-    "unique": lambda x: tf.unique(tf.reshape(tf.round(x), [-1]))[1],
-    "partition": lambda x: tf.dynamic_partition(x[0, 0, 0], [0, 1, 1, 0], 2),
-    "contrast": lambda x: tf.image.adjust_contrast(x, 2.0),
-    "reverse_sequence": lambda x: tf.reverse_sequence(x, tf.fill(tf.shape(x)[:1], 3), 1),
-    "crop_and_resize": lambda x: tf.image.crop_and_resize(x, [[0.0, 0, 0.5, 1]], [0], (3, 3)),
-}
-
-
-@pytest.mark.parametrize("name", BY_TF2ONNX)
-def test_tf2onnx_converts_the_rest(name, path):
-    check(BY_TF2ONNX[name], IMAGES, path=path, atol=1e-5)

@@ -8,8 +8,9 @@ from onnx import numpy_helper
 
 from exporting import assert_agrees
 from keras_rectifiers_export import to_onnx
-from keras_rectifiers_export.capture import Capture
+from keras_rectifiers_export.capture.model import Capture
 from keras_rectifiers_export.check import Policy, Reference, check
+from keras_rectifiers_export.inputs.interface import Interface
 from zoo import ZOO
 
 pytestmark = pytest.mark.slow
@@ -44,7 +45,7 @@ def test_every_planted_fault_is_caught(build, path):
     inputs, faults = ZOO[build]
     model, wrong = seeded(build, 0), path.with_name("wrong.onnx")
     # What `verify` does, with Keras's answers worked out once for all the files.
-    references = [Reference(Capture(model, sample, None)) for sample in (None, inputs(0))]
+    references = [Reference(Interface(Capture(model, sample))) for sample in (None, inputs(0))]
     verdicts = {}
 
     def judge(name):
@@ -57,6 +58,7 @@ def test_every_planted_fault_is_caught(build, path):
     for fault in faults.split():
         faulty = seeded(build, 0, fault)
         faulty.set_weights(model.get_weights())
+        wrong.unlink()
         to_onnx(faulty, wrong)
         judge(fault)
     print(len(verdicts), "faults")

@@ -56,6 +56,22 @@ def test_randomness_in_a_subclassed_model(path):
         to_onnx(model, path, normal(2, 3))
 
 
+def test_the_advice_for_a_layer_that_is_never_told_of_inference(path):
+    class Net(keras.Model):
+        def __init__(self, **told):
+            super().__init__()
+            self.flip, self.told = layers.RandomFlip(), told
+
+        def call(self, x):
+            return self.flip(x, **self.told)
+
+    x, untold, told = normal(4, 6, 6, 3), Net(), Net(training=False)
+    untold(x), told(x)
+    with pytest.raises(ExportError, match="call the layer with training=False"):
+        to_onnx(untold, path, x)
+    assert to_onnx(told, path, x).passed
+
+
 def test_a_stateful_rnn_is_refused(path):
     steps = [keras.Input((4, 3), batch_size=2), layers.GRU(2, stateful=True, name="memory")]
     with pytest.raises(ExportError, match="'memory' carries state"):
@@ -106,7 +122,7 @@ def test_an_interrupted_export_leaves_the_old_one(export, path, monkeypatch):
     export(mlp(kr.ReLU()), path)
     before = files_under(path.parent)
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

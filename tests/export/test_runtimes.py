@@ -8,10 +8,11 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import keras_rectifiers as kr
-from exporting import chain, cnn, normal, predicted, texts, trained
+from exporting import Step, chain, cnn, normal, predicted, texts, trained
 from keras_rectifiers_export import to_onnx
 from zoo import ZOO
 
@@ -39,6 +40,16 @@ def models():
     # Or read stray memory for a row of a SimpleRNN that is all padding.
     steps = [layers.Embedding(5, 3, mask_zero=True), layers.SimpleRNN(2)]
     yield "padding", trained(chain((2,), *steps, dtype="int32")), np.int32([[1, 2], [0, 0]]), {}
+    # And leave a row of length 0 unwritten in ReverseSequence.
+    flip = Step(lambda x: tf.reverse_sequence(x, tf.cast(x[:, 0], "int32"), 1))
+    yield (
+        "reversed",
+        chain((3,), flip),
+        np.float32([[0, 5, 6], [2, 7, 8]]),
+        {"sample": np.ones((2, 3))},
+    )
+    wide = Step(lambda x: tf.cos(x) + tf.reduce_sum(x), dtype="float64")
+    yield "cosine", chain((3,), wide, dtype="float64"), normal(2, 3).astype(float), {}
     words = layers.TextVectorization(vocabulary=["café", "dont", "stop"])
     yield "punctuation", chain((), words, dtype="string"), texts("Don't\tSTOP, café!", "", "É"), {}
 
@@ -49,7 +60,9 @@ def exported(tmp_path_factory):
     keras.utils.set_random_seed(0)
     folder, cases, expected = tmp_path_factory.mktemp("files"), {}, {}
     for name, model, x, options in models():
-        (spec,) = to_onnx(model, folder / f"{name}.onnx", **options).inputs
+        report = to_onnx(model, folder / f"{name}.onnx", **options)
+        assert report.onnxruntime == "1.17"
+        (spec,) = report.inputs
         cases[name] = {"type": spec.dtype, "dims": x.shape, "data": x.ravel().tolist()}
         (expected[name],) = predicted(model, x)
     (folder / "cases.json").write_text(json.dumps(cases))
@@ -80,3 +93,9 @@ def test_an_old_release(version, exported, tmp_path):
 def test_the_web_build_under_node(exported, tmp_path):
     subprocess.run(["npm", "install", "--prefix", tmp_path, "onnxruntime-web@1.31.1"], check=True)
     assert_answers(["node", RUNNERS / "run.js"], exported, cwd=tmp_path)
+
+
+def test_the_report_names_the_release_that_a_file_needs(path):
+    product = chain((3,), Step(lambda x: tf.reduce_prod(x, 1), dtype="float64"), dtype="float64")
+    assert "needs    onnxruntime 1.20 or later" in str(to_onnx(product, path))
+    assert to_onnx(chain((3,), layers.Dense(2)), path, opset=23).onnxruntime == "1.23"

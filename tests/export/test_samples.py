@@ -1,7 +1,5 @@
 """Samples as people save them."""
 
-import re
-
 import keras
 import numpy as np
 import pandas as pd
@@ -10,9 +8,9 @@ import tensorflow as tf
 from keras import layers, ops
 
 from exporting import chain, normal
-from keras_rectifiers_export import UsageError, to_onnx
-from keras_rectifiers_export.capture import Capture
-from keras_rectifiers_export.capture.signature import resolve
+from keras_rectifiers_export import UsageError, to_onnx, verify
+from keras_rectifiers_export.capture.model import Capture
+from keras_rectifiers_export.inputs.interface import as_input
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (4, 4, 4, 1)).astype("float32")
 LABELS = np.arange(4)
@@ -25,9 +23,15 @@ def saved(tmp_path, *arrays, **named):
     return file
 
 
+def seen_by_the_check(model, sample):
+    """The sample as the file is given it, in one piece."""
+    capture = Capture(model, sample)
+    pairs = zip(zip(*capture.sample.groups, strict=True), capture.signature.inputs, strict=True)
+    return [as_input(np.concatenate(arrays), spec) for arrays, spec in pairs]
+
+
 def assert_reads_as(model, sample, *clean):
-    _, (arrays,) = resolve(model, sample, None)
-    for array, expected in zip(arrays, clean, strict=True):
+    for array, expected in zip(seen_by_the_check(model, sample), clean, strict=True):
         np.testing.assert_array_equal(array, expected, strict=True)
 
 
@@ -43,8 +47,8 @@ def two_input_model(as_dict=False):
 @pytest.mark.parametrize("dtype", ["float64", "int64", "uint8", ">f4", "float16"])
 def test_any_dtype_that_holds_the_values(dtype, tmp_path):
     np.save(tmp_path / "x.npy", np.asfortranarray(IMAGES.astype(dtype)))
-    _, ((array,),) = resolve(image_model(), tmp_path / "x.npy", None)
-    np.testing.assert_array_equal(np.asarray(array), IMAGES, strict=True)
+    assert_reads_as(image_model(), tmp_path / "x.npy", IMAGES)
+    assert to_onnx(image_model(), tmp_path / "model.onnx", tmp_path / "x.npy").passed
 
 
 def test_missing_axes_and_plain_lists():
@@ -79,12 +83,12 @@ def test_twin_inputs_go_by_position_or_by_name(tmp_path):
     assert_reads_as(model, saved(tmp_path, IMAGES, -IMAGES, LABELS), IMAGES, -IMAGES)
     assert_reads_as(model, saved(tmp_path, right=-IMAGES, left=IMAGES), IMAGES, -IMAGES)
     with pytest.raises(UsageError, match="ambiguous"):
-        resolve(model, saved(tmp_path, a=IMAGES, b=-IMAGES), None)
+        Capture(model, saved(tmp_path, a=IMAGES, b=-IMAGES), None)
 
 
 def test_an_ambiguous_sample_says_what_was_expected_and_found(tmp_path):
     with pytest.raises(UsageError) as caught:
-        resolve(image_model(), saved(tmp_path, train=IMAGES, test=IMAGES[:2].astype("uint8")), None)
+        Capture(image_model(), saved(tmp_path, train=IMAGES, test=IMAGES[:2].astype("uint8")), None)
     for part in ("ambiguous", "x [batch, 4, 4, 1] float32", "test [2, 4, 4, 1] uint8"):
         assert part in str(caught.value)
 
@@ -98,14 +102,13 @@ def test_an_ambiguous_sample_says_what_was_expected_and_found(tmp_path):
         ([IMAGES[:, :2], IDS], "for the input 'image'"),
         ([IMAGES.astype(str), IDS], "for the input 'image'"),
         ({"image": IMAGES}, "for the input 'ids'"),
-        ([IMAGES[:2], IDS], "different number of examples"),
         ([IMAGES[:0], IDS[:0]], "is empty"),
         ([[1, 2], [3]], "one array per input"),
     ],
 )
 def test_values_are_never_changed_to_fit(sample, message):
     with pytest.raises(UsageError, match=message):
-        resolve(two_input_model(), sample, None)
+        Capture(two_input_model(), sample, None)
 
 
 def test_unreadable_files(tmp_path):
@@ -116,7 +119,7 @@ def test_unreadable_files(tmp_path):
     (tmp_path / "empty.npy").touch()
     for name in ("pickled.npy", "pickled.npz", "cut.npz", "table.csv", "empty.npy", "missing.npy"):
         with pytest.raises(UsageError, match="Can't read the sample"):
-            resolve(image_model(), tmp_path / name, None)
+            Capture(image_model(), tmp_path / name, None)
 
 
 def people():
@@ -126,12 +129,6 @@ def people():
     return keras.Model(
         {"age": age, "city": city}, layers.Dense(2)(ops.concatenate([filled, code], -1))
     )
-
-
-def seen_by_the_check(model, sample):
-    """The sample as the export reads it, in one piece."""
-    batches = Capture(model, sample, None).sample
-    return [np.concatenate(arrays) for arrays in zip(*batches, strict=True)]
 
 
 @pytest.mark.parametrize("age", ["float64", "Float32", "Int64", "object", "category"])
@@ -192,7 +189,22 @@ def test_batches_with_and_without_labels(make):
 def test_an_endless_dataset_is_read_up_to_a_limit(path):
     endless = tf.data.Dataset.from_tensor_slices(ROWS).repeat().batch(256)
     report = to_onnx(chain((3,), layers.Dense(1)), path, endless)
-    assert re.search("2,?048", str(report))
+    assert "Only the first 2,048 examples of the sample were read" in str(report)
+    assert not to_onnx(chain((3,), layers.Dense(1)), path, endless.take(8)).notes
+
+
+def test_batches_of_many_lengths_free_that_axis_and_are_all_checked(path):
+    class Pooled(keras.Model):
+        def call(self, x):
+            return ops.minimum(ops.max(x, axis=1), self.cap)
+
+    model, batches = Pooled(), [normal(2, length, 3) for length in range(1, 12)]
+    model.cap = 1e9
+    model(batches[0])
+    report = to_onnx(model, path, iter(batches))
+    assert set(range(1, 12)) <= set(report.sizes["length"])
+    model.cap, batches[-1][0, 0, 0] = 2e9, 3e9
+    assert not verify(model, path, iter(batches)).passed
 
 
 @pytest.mark.sweep

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -14,7 +15,7 @@ from keras import layers
 
 from exporting import chain, normal, run, trained
 from keras_rectifiers_export import ExportError, UsageError, to_onnx, to_saved_model, verify
-from keras_rectifiers_export.write import onnx_file
+from keras_rectifiers_export.write import onnx_file, seal, staging
 
 X = normal(3, 40)
 
@@ -150,3 +151,102 @@ def test_nor_is_a_saved_model_that_keras_wrote(tmp_path):
     keras.Model.export(model, str(tmp_path / "saved"), verbose=False)
     with pytest.raises(UsageError, match="wasn't written by keras-rectifiers"):
         to_saved_model(model, tmp_path / "saved")
+
+
+def test_a_users_folder_is_never_taken_for_a_stage(path):
+    names = [".keras-rectifiers-settings", ".keras-rectifiers-0123456789abcdef0123"]
+    for name in names:
+        path.with_name(name).mkdir()
+        (path.with_name(name) / "note").write_text('{"target": "x", "data": []}')
+        os.utime(path.with_name(name), (1, 1))
+    to_onnx(dense(), path)
+    assert all((path.with_name(name) / "note").exists() for name in names)
+
+
+EDITS = {
+    "metadata added": lambda file: file.metadata_props.add(key="labels", value="cat,dog"),
+    "metadata removed": lambda file: file.ClearField("metadata_props"),
+    "an output renamed": lambda file: setattr(file.graph.output[0], "name", "score"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_file_that_the_user_edited_is_not_replaced(edit, path):
+    to_onnx(dense(), path)
+    onnx.save(file := onnx.load(path), path)
+    to_onnx(dense(), path)  # Loading and saving it is no edit.
+    EDITS[edit](file)
+    onnx.save(file, path)
+    with pytest.raises(UsageError, match="changed after its export"):
+        to_onnx(dense(), path)
+    assert onnx.load(path) == file
+
+
+def test_nor_is_an_edited_saved_model(tmp_path):
+    to_saved_model(dense(), tmp_path / "saved")
+    with (tmp_path / "saved/variables/variables.data-00000-of-00001").open("r+b") as weights:
+        weights.write(b"mine")
+    with pytest.raises(UsageError, match="changed after its export"):
+        to_saved_model(dense(), tmp_path / "saved")
+
+
+def test_a_result_from_before_there_were_seals_is_replaced_and_kept(path, tmp_path):
+    to_onnx(dense(), path)
+    file = onnx.load(path)
+    file.producer_version = "0.2.0"
+    file.metadata_props.pop()
+    onnx.save(file, path)
+    assert "model.old.onnx" in str(to_onnx(dense(), path))
+    assert onnx.load(tmp_path / "model.old.onnx") == file
+    to_saved_model(old := dense(), tmp_path / "saved")
+    shutil.rmtree((tmp_path / "saved" / seal.IN_FOLDER).parent)
+    to_saved_model(dense(), tmp_path / "saved")
+    assert verify(old, tmp_path / "saved.old").passed
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["m.ort", "M.ORT", "m.onnx/", "missing/../m.onnx", "loop", "a\0b", "\udc80", "", None, 3],
+)
+def test_a_path_that_no_runtime_could_load_from(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.symlink("loop", "loop")
+    with pytest.raises(UsageError):
+        to_onnx(dense(), target)
+    assert listing(tmp_path) == ["loop"]
+
+
+def test_a_saved_model_under_a_name_that_is_a_pattern(tmp_path):
+    (tmp_path / "run[1]").mkdir()
+    with pytest.raises(UsageError, match=r"reads the '\[' in .*run\[1\]/saved as a pattern"):
+        to_saved_model(dense(), tmp_path / "run[1]/saved")
+    assert to_onnx(dense(), tmp_path / "run[1]/m.onnx").passed
+
+
+def test_a_link_into_another_folder(tmp_path, monkeypatch):
+    (tmp_path / "v1").mkdir()
+    (link := tmp_path / "latest.onnx").symlink_to("v1/m.onnx")
+    to_onnx(model := dense(), link)
+    monkeypatch.setattr(onnx_file, "LARGEST_INLINE", 1000)
+    with pytest.raises(UsageError, match="link into another folder"):
+        to_onnx(dense(), link)
+    np.testing.assert_allclose(run(link, X), model(X), atol=1e-5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.usefixtures("too_large")
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_the_staging_keeps_to_the_rules_of_windows(dtype, path, monkeypatch):
+    """Nothing that moves is mapped or open, and no folder has the mode that means owner only."""
+    commit, seen = staging._commit, []
+
+    def watched(stage, target):
+        held = [os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir()]
+        held += Path("/proc/self/maps").read_text().splitlines()
+        seen.append([entry for entry in held if stage.name in entry and "lock" not in entry])
+        assert stage.stat().st_mode & 0o777 != 0o700 and not stage.stat().st_mode & 0o011
+        commit(stage, target)
+
+    monkeypatch.setattr(staging, "_commit", watched)
+    to_onnx(dense(), path, normal(64, 40), dtype=dtype)
+    assert seen == [[]]

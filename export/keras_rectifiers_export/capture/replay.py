@@ -1,14 +1,15 @@
 """Running a record with TensorFlow's own kernels, one op at a time.
 
-No graph optimizer takes part, and the caller can see or change every value on the way.
+The caller can see or change every value on the way. Only a long loop runs as a TensorFlow
+function, since Python would take far longer over it than `predict` does.
 """
 
 import functools
 import inspect
 import json
-import weakref
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,14 @@ from .record import LOOPS, Graph, Op, Tensor, slots_of
 
 Kernel = Callable[[Sequence[Any]], Sequence[Any]]
 # Called in place of each op as `step(op, inputs)`. It gives the outputs, usually from `run_op`.
+# In a long loop the tensors are symbolic.
 Step = Callable[[Op, Sequence[Any]], Sequence[Any]]
 Watch = Callable[[Tensor, Any], None]
+Values = MutableMapping[Tensor, Any]
 
+ENDLESS = 2**62
+_TURNS_IN_PYTHON = 24  # About as many as it takes to trace a loop.
 _RENAMED = {("Squeeze", "squeeze_dims"): "axis"}
-_kernels: MutableMapping[Op, Kernel] = weakref.WeakKeyDictionary()
 
 
 class Rejected(Exception):
@@ -34,62 +38,112 @@ class Rejected(Exception):
 
 
 def run_op(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
-    if op not in _kernels:
-        _kernels[op] = _kernel(op)
-    return _kernels[op](inputs)
+    if "kernel" not in op.kernels:
+        op.kernels["kernel"] = _kernel(op)
+    return op.kernels["kernel"](inputs)
 
 
 def replay(
-    graph: Graph, inputs: Sequence[np.ndarray], step: Step = run_op, watch: Watch | None = None
+    graph: Graph,
+    inputs: Sequence[np.ndarray],
+    step: Step = run_op,
+    watch: Watch = lambda tensor, value: None,
+    most_turns: int = ENDLESS,
+    step_in_loops: Step | None = None,
 ) -> list[np.ndarray]:
-    """The graph's outputs. `watch` is shown each tensor outside loops and branches."""
+    """The graph's outputs. `watch` is shown each tensor outside loops and branches.
+
+    Long loops run `step` too, unless `step_in_loops` is given. Raises `Rejected` if an op fails,
+    or if a loop goes on for more than `most_turns`.
+    """
     last_read = {x: op for op in graph.ops for x in op.reads()} | dict.fromkeys(graph.outputs)
+    run = _Run(step, step_in_loops or step, most_turns)
     with tf.device("CPU"):
         pairs = zip(graph.inputs, inputs, strict=True)
         values = {x: tf.convert_to_tensor(array, x.dtype) for x, array in pairs}
+        for x in graph.inputs:
+            watch(x, values[x])
         for position, op in enumerate(graph.ops):
             try:
-                _advance(op, values, step)
+                run.advance(op, values)
             except (tf.errors.OpError, ValueError) as error:
                 raise Rejected(error, position) from error
-            for y in op.outputs if watch else ():
-                watch(y, values[y])  # type: ignore[misc]
+            for y in op.outputs:
+                watch(y, values[y])
             for x in op.reads():
                 if last_read[x] is op:
                     values.pop(x, None)
         return [np.asarray(y) for y in _fetch(graph.outputs, values)]
 
 
-def _fetch(tensors: Sequence[Tensor], values: MutableMapping[Tensor, Any]) -> list[Any]:
+def _fetch(tensors: Sequence[Tensor], values: Values) -> list[Any]:
     return [values[x] if x.value is None else x.value for x in tensors]
 
 
-def _advance(op: Op, values: MutableMapping[Tensor, Any], step: Step) -> None:
-    for assertion in op.after:
-        if not _fetch(assertion.inputs[:1], values)[0]:
-            raise ValueError(f"an assertion in the layer {op.layer!r} fails")
-    inputs = _fetch(op.inputs, values)
-    if op.type in LOOPS:
+@dataclass(frozen=True)
+class _Run:
+    step: Step
+    step_in_loops: Step
+    most_turns: Any
+
+    def advance(self, op: Op, values: Values) -> None:
+        for assertion in op.after:
+            (holds,) = _fetch(assertion.inputs[:1], values)
+            tf.Assert(holds, [f"an assertion in the layer {op.layer!r} fails"])
+        inputs = _fetch(op.inputs, values)
+        if op.type in LOOPS:
+            loop = self._loop if tf.executing_eagerly() else self._symbolic_loop
+            outputs = loop(op, inputs[: len(op.outputs)], values)
+        elif op.bodies:
+            branches = [functools.partial(self._body, body, (), values) for body in op.bodies]
+            if op.type.endswith("Case"):
+                outputs = tf.nest.flatten(tf.switch_case(inputs[0], branches))
+            else:
+                outputs = tf.nest.flatten(tf.cond(tf.cast(inputs[0], tf.bool), *branches))
+        else:
+            outputs = self.step(op, inputs)
+        values.update(zip(op.outputs, outputs, strict=True))
+
+    def _body(self, graph: Graph, inputs: Sequence[Any], outer: Values) -> list[Any]:
+        values = ChainMap(dict(zip(graph.inputs, inputs, strict=True)), outer)
+        for op in graph.ops:
+            self.advance(op, values)
+        return _fetch(graph.outputs, values)
+
+    def _loop(self, op: Op, state: Sequence[Any], values: Values) -> Sequence[Any]:
         condition, body = op.bodies
-        outputs: Sequence[Any] = inputs[: len(body.inputs)]
-        while _run_body(condition, outputs, values, step)[0]:
-            outputs = _run_body(body, outputs, values, step)
-    elif op.bodies:
-        index = int(inputs[0]) if op.type.endswith("Case") else int(not inputs[0])
-        branch = op.bodies[index if 0 <= index < len(op.bodies) else -1]
-        outputs = _run_body(branch, (), values, step)
-    else:
-        outputs = step(op, inputs)
-    values.update(zip(op.outputs, outputs, strict=True))
+        step = self.step_in_loops
+        for _ in range(0 if step in op.kernels else _TURNS_IN_PYTHON):
+            if not self._body(condition, state, values)[0]:
+                return state
+            state = self._body(body, state, values)
+        others = [x for x in op.inputs[len(state) :] if x.value is None]
 
+        def rest(most_turns: Any, *given: Any) -> Sequence[Any]:
+            outer = dict(zip(others, given[len(op.outputs) :], strict=True))
+            return _Run(step, step, most_turns)._symbolic_loop(op, given[: len(op.outputs)], outer)
 
-def _run_body(
-    graph: Graph, inputs: Sequence[Any], outer: MutableMapping[Tensor, Any], step: Step
-) -> list[Any]:
-    values = ChainMap(dict(zip(graph.inputs, inputs, strict=True)), outer)
-    for op in graph.ops:
-        _advance(op, values, step)
-    return _fetch(graph.outputs, values)
+        specs = [tf.TensorSpec(None, x.dtype) for x in (*op.outputs, *others)]
+        function = op.kernels.get(step) or tf.function(
+            rest, [tf.TensorSpec((), tf.int64), *specs], autograph=False
+        )
+        if step is run_op:  # Any other step is used once.
+            op.kernels[step] = function
+        return function(self.most_turns, *state, *_fetch(others, values))
+
+    def _symbolic_loop(self, op: Op, state: Sequence[Any], values: Values) -> Sequence[Any]:
+        condition, body = op.bodies
+
+        def turn(count: Any, *state: Any) -> list[Any]:
+            tf.Assert(count < self.most_turns, [f"a loop in the layer {op.layer!r} doesn't end"])
+            return [count + 1, *self._body(body, state, values)]
+
+        return tf.while_loop(
+            lambda _, *state: self._body(condition, state, values)[0],
+            turn,
+            [tf.constant(0, tf.int64), *state],
+            [tf.TensorShape(()), *[tf.TensorShape(None)] * len(state)],
+        )[1:]
 
 
 def _kernel(op: Op) -> Kernel:
@@ -108,6 +162,7 @@ def _kernel(op: Op) -> Kernel:
         function, settings = _compiled(op.type, json.dumps(settings)), {}
     slots = [name for name, _, _ in slots_of(op.schema.input_arg, op.attrs)]
     places: dict[str, int | slice] = {}
+    count = len(op.outputs)
     for name, argument in zip(accepted, op.schema.input_arg, strict=False):
         start = slots.index(argument.name) if argument.name in slots else 0
         is_list = argument.number_attr or argument.type_list_attr
@@ -116,6 +171,8 @@ def _kernel(op: Op) -> Kernel:
 
     def kernel(inputs: Sequence[Any]) -> Sequence[Any]:
         result = function(**{name: inputs[place] for name, place in places.items()}, **settings)
+        if not count:
+            return []
         return [result] if tf.is_tensor(result) else tf.nest.flatten(result)
 
     return _in_pairs(kernel) if op.type in ("Conv2D", "Conv3D") else kernel

@@ -1,29 +1,33 @@
 """Tracing what `model.predict` runs into a record that knows each op's layer."""
 
 import contextlib
+import functools
+import inspect
 import re
 import threading
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import tensorflow as tf
 from keras import tree
 
 from keras_rectifiers import inspection
 
 from ..errors import ExportError
-from .record import Graph, Reader, Tap, Tensor
+from .reader import Reader
+from .record import Graph, Op, Tap, Tensor
+from .sources import Source
+from .sources.base import is_users
+from .variables import Reading, state_in
 
 # Called as `rule(layer, *args, **kwargs)` in place of a layer of exactly the class that it is
 # listed under. It returns NotImplemented, or raises Declined, to leave the layer as it is.
 Rules = Mapping[type, Callable[..., Any]]
 
 LOCK = threading.RLock()  # Held whenever a model is read or altered.
-HALF_TYPES = ("float16", "bfloat16")
 
 _our_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 _TAG = re.compile(r"keras_layer_(\d+)")
@@ -31,7 +35,7 @@ _RANDOM_OP = re.compile(r"Random|TruncatedNormal|Multinomial|StatelessShuffle")
 # These can hide a wrong input, so the check looks at that too.
 _HIDING_OPS = {"ArgMax", "ArgMin", "LogSoftmax", "Sigmoid", "Softmax", "Tanh", "TopKV2"}
 # How often these call their inner layers depends on how they are traced.
-_REPEATING = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed)
+_REPEATING = {"Bidirectional", "RNN", "TimeDistributed"}
 
 
 class Declined(Exception):
@@ -47,39 +51,42 @@ class Trace:
     structure: Any
     notes: tuple[str, ...]
     callbacks: Any  # What keeps the model's Python callbacks alive, if it has any.
+    written: tuple[Any, ...]  # The variables that running the model writes to.
+
+    @functools.cached_property
+    def work(self) -> int:
+        """The number of values that the layers give."""
+        return sum(tensor.size for tensor in set(self.taps.values()))
+
+    @functools.cached_property
+    def peak(self) -> int:
+        """The number of values in the largest tensor that depends on the inputs."""
+        return max(tensor.size for tensor in self.graph.varying())
 
 
 class Tracer:
     """Runs one model in TensorFlow's graph mode, and leaves no mark on it."""
 
-    def __init__(self, model: Any, preprocess: bool) -> None:
-        self.model, self.preprocess = model, preprocess
-        self.layers: dict[str, Any] = inspection.walk(model, operations=True)
-        self.paths = list(self.layers)
+    def __init__(self, source: Source, raw: bool) -> None:
+        self.source, self._raw = source, raw
+        self.paths = list(source.layers)
+        self.running: list[str] = []  # The layers whose calls are under way, the innermost last.
         self.failed_in: str | None = None  # The innermost layer that raised in the last trace.
-        self._numbers = {id(layer): number for number, layer in enumerate(self.layers.values())}
-        real = [x for x in (model, *self.layers.values()) if isinstance(x, keras.layers.Layer)]
-        self._real_layers = real
-        self._repeated = {
-            self._numbers[id(inner)]
-            for layer in real
-            if isinstance(layer, _REPEATING)
-            for inner in inspection.walk(layer, operations=True).values()
+        self._numbers = {id(layer): number for number, layer in enumerate(source.layers.values())}
+        self._repeating = {
+            path
+            for path, layer in source.layers.items()
+            if _REPEATING & {cls.__name__ for cls in type(layer).__mro__}
         }
-        self._half = [
-            (layer, _own_policy(layer))
-            for layer in real
-            if layer.compute_dtype in HALF_TYPES and not layer.quantization_mode
-        ]
-        self.half_types = sorted({policy.compute_dtype for _, policy in self._half})
+        self._repeated = {
+            self._numbers.get(id(inner))
+            for path in self._repeating
+            for inner in inspection.paths(source.layers[path], source.children).values()
+        }
 
     def predict(self, inputs: Any) -> Any:
         """One step of `model.predict`, on symbolic tensors."""
-        if self.preprocess:
-            data = self.model.preprocess_samples(inputs)
-        else:
-            data = keras.utils.pack_x_y_sample_weight(inputs)
-        return _dense(self.model.predict_step(data))
+        return dense(self.source.step(inputs, self._raw))
 
     @contextlib.contextmanager
     def altered(
@@ -92,41 +99,41 @@ class Tracer:
     ) -> Iterator[None]:
         """Inside the block, ops are tagged with their layer, and `rules` stand in for layers."""
 
+        @tf.autograph.experimental.do_not_convert
+        def by_rule(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_quantized = getattr(layer, "quantization_mode", None)
+            if type(layer) not in rules or is_quantized or not _in_our_graph():
+                return NotImplemented
+            try:
+                return rules[type(layer)](layer, *args, **kwargs)
+            except Declined as reason:
+                if notes is not None:
+                    notes.append(f"The layer {self.running[-1]!r} {reason}.")
+                return NotImplemented
+
         def around(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-            number, outputs = self._numbers[id(layer)], NotImplemented
-            with tf.name_scope(f"keras_layer_{number}"):
-                if type(layer) in rules and not layer.quantization_mode and _in_our_graph():
-                    try:
-                        outputs = rules[type(layer)](layer, *args, **kwargs)
-                    except Declined as reason:
-                        if notes is not None:
-                            notes.append(f"The layer {self.paths[number]!r} {reason}.")
-                try:
-                    outputs = call(*args, **kwargs) if outputs is NotImplemented else outputs
-                except Exception:
-                    self.failed_in = self.failed_in or self.paths[number]
-                    raise
+            number = self._numbers[id(layer)]
+            self.running.append(self.paths[number])
+            try:
+                with tf.name_scope(f"keras_layer_{number}"):
+                    outputs = by_rule(layer, *args, **kwargs)
+                    if outputs is NotImplemented:
+                        outputs = self.source.converted(call)(*args, **kwargs)
+            except Exception:
+                self.failed_in = self.failed_in or self.paths[number]
+                raise
+            finally:
+                self.running.pop()
             seen(number, outputs)
             return outputs
 
         with LOCK, contextlib.ExitStack() as stack, tf.device("CPU"):
             self.failed_in = None
-
-            def change(layer: Any, attribute: str, value: Any, old: Any = None) -> None:
-                stack.callback(setattr, layer, attribute, old or getattr(layer, attribute))
-                setattr(layer, attribute, value)
-
-            for layer in self._real_layers:
-                # Keras makes a graph scope of each name, and TensorFlow is strict about those.
-                if not re.fullmatch(r"[A-Za-z0-9.][\w.\-]*", layer.name, re.ASCII):
-                    change(layer, "name", "layer")
-                if inspection.is_from_keras(layer) and getattr(layer, "sparse", False) is True:
-                    change(layer, "sparse", False)  # The same numbers, in a form that files have.
-                if isinstance(layer, keras.layers.RNN) and getattr(layer, "use_cudnn", False):
-                    change(layer, "use_cudnn", False)
-            for layer, policy in self._half if widen else ():
-                change(layer, "dtype_policy", _Float32Compute(policy.name), policy)
-            stack.enter_context(inspection.intercept(self.layers.values(), around))
+            for make, undo in self.source.changes(widen):
+                stack.callback(undo)
+                make()
+            stack.enter_context(_tracing_afresh())
+            stack.enter_context(inspection.intercept(self.source.layers.values(), around))
             yield
 
     def trace(
@@ -135,23 +142,15 @@ class Tracer:
         """Refuses a model whose outputs depend on more than its inputs."""
         outputs_of: dict[int, list[Any]] = defaultdict(list)
         notes: list[str] = []
-        updated: list[Any] = []
-
-        def forward(*inputs: Any) -> Any:
-            with keras.StatelessScope(collect_losses=True) as scope:
-                outputs = self.predict(pack(inputs))
-            updated.extend(
-                v for v in self.model.variables if scope.get_current_value(v) is not None
-            )
-            return outputs
 
         def seen(number: int, outputs: Any) -> None:
             outputs_of[number] += tree.flatten(outputs)
 
         with self.altered(rules, widen=widen, seen=seen, notes=notes):
-            function = ours(forward).get_concrete_function(*specs)
+            function = ours(lambda *flat: self.predict(pack(flat))).get_concrete_function(*specs)
             reader = Reader(function, self._layer_of)
-            self._refuse_impure(reader, updated)
+            self._refuse_draws(reader.graph)
+            self._refuse_state(function, reader)
         graph = reader.graph
         found: dict[tuple[int, str], list[Tensor | None]] = {
             (number, "output"): [
@@ -169,11 +168,14 @@ class Tracer:
             tree.map_structure(lambda _: 0, function.structured_outputs),
             tuple(dict.fromkeys(notes)),
             function if calls_python else None,
+            tuple(v for v in function.variables if id(v.handle) in reader.variables.writes),
         )
 
     def _layer_of(self, op_name: str) -> str | None:
         tags = [int(tag) for tag in _TAG.findall(op_name)]
-        return self.paths[tags[-1]] if tags and tags[-1] < len(self.paths) else None
+        if tags and tags[-1] < len(self.paths):
+            return self.paths[tags[-1]]
+        return self.source.layer_of(op_name)
 
     def _taps(
         self, graph: Graph, found: dict[tuple[int, str], list[Tensor | None]]
@@ -181,8 +183,7 @@ class Tracer:
         numbers = {path: number for number, path in enumerate(self.paths)}
         for op in graph.ops:
             number = numbers.get(op.layer or "", -1)
-            repeats = number >= 0 and isinstance(self.layers[self.paths[number]], _REPEATING)
-            if op.type in _HIDING_OPS and not repeats:
+            if op.type in _HIDING_OPS and op.layer not in self._repeating:
                 found.setdefault((number, op.type), []).append(op.inputs[0])
         order = {y: index for index, op in enumerate(graph.ops) for y in op.outputs}
         taps = [
@@ -194,29 +195,40 @@ class Tracer:
         # The layer that made a tensor comes before those that pass it on.
         return dict(sorted(taps, key=lambda pair: order[pair[1]]))
 
-    def _refuse_impure(self, reader: Reader, updated: Sequence[Any]) -> None:
-        ops = list(reader.graph.all_ops())
-        for op in ops:
-            if _RANDOM_OP.search(op.type):
-                raise ExportError(
-                    f"The output is random at inference: {place(op.layer)} draws random "
-                    "numbers, so no file could be checked against it. Remove training=True from "
-                    "the call of that layer, or of an earlier one (Keras passes it on), or take "
-                    "the noise as an input of the model."
-                )
-        used = Counter(x for op in ops for x in op.inputs) + Counter(reader.graph.outputs)
-        read = {id(handle) for x, handle in reader.variable_of.items() if used[x]}
-        changed = {id(v) for v in updated if id(v.value.handle) in read}
-        culprits = [path for handle, path in reader.assigned if id(handle) in read]
-        for path, layer in reversed([(self.model.name, self.model), *self.layers.items()]):
-            holds_one = changed and changed & set(map(id, getattr(layer, "variables", ())))
-            if holds_one or getattr(layer, "stateful", False):
-                culprits.append(path)
-        if culprits:
+    def _refuse_draws(self, graph: Graph) -> None:
+        if draw := next((op for op in graph.all_ops() if _RANDOM_OP.search(op.type)), None):
             raise ExportError(
-                f"The layer {culprits[0] or self.model.name!r} carries state from one call to the "
-                "next, which a file can't. Take the state as an input and return it as an output "
-                "(for an RNN: stateful=False, initial_state and return_state=True)."
+                f"The output is random at inference: {place(draw.layer)} draws random numbers, "
+                f"so no file could be checked against it. {self._advice_on(draw)}"
+            )
+
+    def _advice_on(self, draw: Op) -> str:
+        def training_of(layer: Any) -> inspect.Parameter | None:
+            call = getattr(layer, "call", lambda: None)
+            return inspect.signature(call).parameters.get("training")
+
+        own = training_of(self.source.layers.get(draw.layer or ""))
+        if own and own.default is True and not training_of(self.source.model):
+            return (
+                "That layer is in training unless it is told otherwise, and the model's `call` "
+                "has no `training` argument to tell it. Add one, or call the layer with "
+                "training=False."
+            )
+        return (
+            "Remove training=True from the call of that layer, or of an earlier one (Keras passes "
+            "it on), or take the noise as an input of the model."
+        )
+
+    def _refuse_state(self, function: Any, first: Reader) -> None:
+        def read_from(start: dict[int, Tensor]) -> Reading:
+            reader = Reader(function, self._layer_of, start)
+            return reader.graph, reader.variables
+
+        if write := state_in((first.graph, first.variables), read_from):
+            raise ExportError(
+                f"The layer {write.layer or self.source.name!r} carries state from one call to "
+                "the next, which a file can't. Take the state as an input and return it as an "
+                "output (for an RNN: stateful=False, initial_state and return_state=True)."
             )
 
 
@@ -234,15 +246,40 @@ def ours(function: Callable[..., Any], specs: Any = None) -> Any:
     return tf.function(exported, specs, autograph=False)
 
 
+@contextlib.contextmanager
+def _tracing_afresh() -> Iterator[None]:
+    """Inside the block, this thread traces a copy of each of the user's tf.functions.
+
+    The original would keep our trace for any size, and run it at every size from then on.
+    """
+    kind, thread = type(tf.function(lambda: None)), threading.get_ident()
+    call = kind.__call__
+
+    @tf.autograph.experimental.do_not_convert
+    def afresh(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread and is_users(function.python_function):
+            compiles = getattr(function, "_jit_compile", None)  # It has no public name.
+            function = tf.function(
+                function.python_function, function.input_signature, jit_compile=compiles
+            )
+        return call(function, *args, **kwargs)
+
+    kind.__call__ = afresh
+    try:
+        yield
+    finally:
+        kind.__call__ = call
+
+
 def _in_our_graph() -> bool:
-    """False in a `tf.function` of the model's own, which would keep a stand-in for good."""
+    """False in a `tf.function` of a library's, which would keep a stand-in for good."""
     graph = tf.compat.v1.get_default_graph()
     while getattr(graph, "is_control_flow_graph", False):
         graph = graph.outer_graph
     return graph in _our_graphs
 
 
-def _dense(outputs: Any) -> Any:
+def dense(outputs: Any) -> Any:
     def convert(y: Any) -> Any:
         if isinstance(y, tf.RaggedTensor):
             raise ExportError(
@@ -252,17 +289,3 @@ def _dense(outputs: Any) -> Any:
         return tf.sparse.to_dense(y) if isinstance(y, tf.SparseTensor) else y
 
     return tree.map_structure(convert, outputs)
-
-
-class _Float32Compute(keras.DTypePolicy):
-    """Keeps the weights' dtype, so that Keras casts half-precision weights up as it reads them."""
-
-    @property
-    def compute_dtype(self) -> str:
-        return "float32"
-
-
-def _own_policy(layer: Any) -> Any:
-    policy = layer.dtype_policy
-    is_map = isinstance(policy, keras.dtype_policies.DTypePolicyMap)
-    return policy[layer.path] if is_map and layer.path else policy

@@ -1,6 +1,5 @@
 """Deciding whether a file's tensors for one batch are Keras's."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from ..capture.record import Tensor
-from ..capture.replay import Rejected, replay
+from ..capture.replay import replay
 from . import instability, rounding
+from .cases import Case
 from .policy import LIMITS, Policy, is_float
-from .reference import Case
+from .undefined import undefined_rows
 
 _NOISE_MARGIN = 2.0  # A file may be off by this many times what the noise moves a value.
+# The most that a runtime's coarser functions may cost, as a share of 1 or of a larger value.
+_MOST_FOR_SHORTCUTS = 1e-4
 
 
 def magnitude(array: np.ndarray) -> float:
@@ -64,40 +66,59 @@ class Difference:
     """The elements of one tensor that differ by more than is allowed so far.
 
     `pick` takes the part of Keras's tensor that the file holds.
+
+    Attributes:
+        excused_places, excused_errors: The elements that only rounding explains.
     """
 
     def __init__(
         self,
-        tensor: Tensor,
         expected: np.ndarray,
         actual: np.ndarray,
         allowed: Any,
         pick: Callable[[np.ndarray], np.ndarray] = np.asarray,
     ) -> None:
-        self.tensor, self.pick, self.shape = tensor, pick, expected.shape
+        self.pick, self.shape = pick, expected.shape
         self.other_shape = actual if actual.shape != expected.shape else None
         actual = expected if self.other_shape is not None else actual
         error = distance(expected, actual)
-        self.largest = float(
-            error[np.isfinite(expected)].max(initial=0)
-            if _has_gaps(expected)
-            else error.max(initial=0)
-        )
         allowed = np.broadcast_to(allowed, error.shape)
-        self.places = np.flatnonzero(error > allowed)
+        is_off = error > allowed
+        self._largest_allowed = float(error.max(initial=0, where=~is_off))
+        self.places = np.flatnonzero(is_off)
         self.expected, self.actual, self.error, self.least = (
             array.flat[self.places] for array in (expected, actual, error, allowed)
         )
-        self.allowed = self.least
+        self.allowed, self.exact = self.least, self.expected
+        self.excused_places, self.excused_errors = self.places[:0], self.error[:0]
 
     def __bool__(self) -> bool:
         return self.other_shape is not None or bool(self.places.size)
 
+    @property
+    def largest(self) -> float:
+        errors = (self.error, self.excused_errors)
+        return max(self._largest_allowed, *(float(error.max(initial=0)) for error in errors))
+
     def keep(self, chosen: np.ndarray) -> None:
-        for name in ("places", "expected", "actual", "error", "least", "allowed"):
+        """Leave out the other elements, as if they had never been compared."""
+        for name in ("places", "expected", "exact", "actual", "error", "least", "allowed"):
             setattr(self, name, getattr(self, name)[chosen])
 
-    def allow_for(self, noisy: np.ndarray) -> None:
+    def excuse(self, chosen: np.ndarray) -> None:
+        """An infinity or a NaN on one side only is never excused."""
+        if is_float(self.expected):
+            chosen = chosen & np.isfinite(self.error)
+        self.excused_places = np.concatenate([self.excused_places, self.places[chosen]])
+        self.excused_errors = np.concatenate([self.excused_errors, self.error[chosen]])
+        self.keep(~chosen)
+
+    def measure_noise_from(self, exact: np.ndarray) -> None:
+        """The noise moves the record's values, which needn't be those of `predict`."""
+        if (exact := self.pick(exact)).shape == self.shape:
+            self.exact = exact.flat[self.places]
+
+    def allow_for(self, noisy: np.ndarray, is_limited: bool) -> None:
         """Widen each element's allowance by what the noise did to that very element."""
         noisy = self.pick(noisy)
         if (other := self.other_shape) is not None:  # A tie decided how many there are.
@@ -107,24 +128,25 @@ class Difference:
             ):
                 self.other_shape = None
         elif noisy.shape == self.shape:
-            moved = distance(self.expected, noisy.flat[self.places])
-            moved = _NOISE_MARGIN * moved if is_float(self.expected) else np.where(moved, np.inf, 0)
+            moved = distance(self.exact, noisy.flat[self.places])
+            if not is_float(self.expected):
+                self.excuse(moved > 0)
+                return
+            moved = _NOISE_MARGIN * np.where(np.isfinite(moved), moved, 0)
+            if is_limited:
+                moved = np.fmin(moved, _MOST_FOR_SHORTCUTS * np.fmax(np.abs(self.exact), 1))
             self.allowed = np.maximum(self.allowed, self.least + moved)
-            self.keep(self.error > self.allowed)
+            self.excuse(self.error <= self.allowed)
 
-    def __str__(self) -> str:
+    def describe(self, other: str = "the file") -> str:
         if self.other_shape is not None:
-            other = list(self.other_shape.shape)
-            return f"its shape is {other} in the file and {list(self.shape)} in Keras"
+            shape = list(self.other_shape.shape)
+            return f"its shape is {shape} in {other} and {list(self.shape)} in Keras"
         worst = np.argmax(self.error)
         at = list(map(int, np.unravel_index(self.places[worst], self.shape)))
         limit = f", where {self.allowed[worst]:.1e} is allowed" if is_float(self.expected) else ""
         ours, theirs = self.expected[worst], self.actual[worst]
-        return f"at {at} Keras gives {ours!s} and the file {theirs!s}{limit}"
-
-
-def _has_gaps(array: np.ndarray) -> bool:
-    return is_float(array) and not np.isfinite(array).all()
+        return f"at {at} Keras gives {ours!s} and {other} {theirs!s}{limit}"
 
 
 def allowance(expected: np.ndarray, policy: Policy) -> Any:
@@ -136,40 +158,53 @@ def allowance(expected: np.ndarray, policy: Policy) -> Any:
 
 
 def unexplained(
-    case: Case, differences: Sequence[Difference], policy: Policy, by_rounding: bool = True
+    case: Case,
+    differences: Sequence[tuple[Tensor, Difference]],
+    policy: Policy,
+    by_rounding: bool = True,
 ) -> list[Difference]:
     """The differences for which there is no excuse. Each excuse is only looked into if needed."""
-    left = [difference for difference in differences if difference]
-    if case.generated and left:  # Nobody asked for these inputs, and Keras can't do them all.
-        rows, _ = rounding.undefined_rows(case, policy)
-        for difference in left:
-            places, size = difference.places, int(np.prod(difference.shape))
-            if difference.shape[:1] == rows.shape and size:
-                difference.keep(~rows[places // (size // len(rows))])
-            elif rows.any():
-                difference.keep(np.zeros(places.shape, bool))
-                difference.other_shape = None
-            if is_float(difference.expected):
-                difference.keep(np.isfinite(difference.expected))
-        left = list(filter(None, left))
-    for step, inputs in rounding.noisy_steps(case, policy) if left and by_rounding else ():
-        waiting: dict[Tensor, list[Difference]] = {}
-        for difference in left:
-            waiting.setdefault(difference.tensor, []).append(difference)
 
-        def watch(tensor: Tensor, value: Any, waiting: Any = waiting) -> None:
+    def left() -> dict[Tensor, list[Difference]]:
+        found: dict[Tensor, list[Difference]] = {}
+        for tensor, difference in differences:
+            if difference:
+                found.setdefault(tensor, []).append(difference)
+        return found
+
+    def showing(action: Callable[[Difference, np.ndarray], None]) -> Callable[[Tensor, Any], None]:
+        waiting = left()
+
+        def watch(tensor: Tensor, value: Any) -> None:
             for difference in waiting.get(tensor, ()):
-                difference.allow_for(np.asarray(value))
+                action(difference, np.asarray(value))
 
-        with contextlib.suppress(Rejected):  # The noise may push an index out of its table.
-            replay(case.trace.graph, inputs, step, watch)
-        if not (left := list(filter(None, left))):
-            break
-    if left and by_rounding and case.generated:
-        moves = instability.largest_moves(case, {difference.tensor for difference in left})
-        for difference in left:
+        return watch
+
+    if case.is_generated and left():  # Nobody asked for these inputs, and Keras can't do them all.
+        rows = undefined_rows(case, policy)
+        for _, difference in differences:
+            _leave_out(rows, difference)
+    if by_rounding and left():
+        if case.is_predicted:
+            replay(case.trace.graph, case.inputs, watch=showing(Difference.measure_noise_from))
+        # What a runtime's shortcuts add to the rounding is only allowed up to a limit.
+        for coarse in (True, False) if rounding.has_coarse_ops(case) else (False,):
+            for run in rounding.noisy_runs(case, policy, coarse):
+                if left():
+                    run(showing(functools.partial(Difference.allow_for, is_limited=coarse)))
+    if by_rounding and case.is_generated and left():
+        moves = instability.largest_moves(case, set(left()))
+        for tensor, difference in differences:
             if difference.shape[:1] == (case.rows,) and difference.places.size:
                 examples = np.unravel_index(difference.places, difference.shape)[0]
-                widest = _NOISE_MARGIN * moves[difference.tensor][examples]
-                difference.keep(difference.error > widest)
-    return list(filter(None, left))
+                difference.excuse(difference.error <= _NOISE_MARGIN * moves[tensor][examples])
+    return [difference for _, difference in differences if difference]
+
+
+def _leave_out(rows: np.ndarray, difference: Difference) -> None:
+    if difference.shape[:1] == rows.shape and difference.places.size:
+        difference.keep(~rows[np.unravel_index(difference.places, difference.shape)[0]])
+    elif rows.any():
+        difference.keep(np.zeros(difference.places.shape, bool))
+        difference.other_shape = None

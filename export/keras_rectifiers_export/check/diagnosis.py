@@ -4,35 +4,39 @@ import contextlib
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from ..capture import Capture
+from ..capture.model import Capture
 from ..capture.record import Tensor
 from ..capture.replay import Rejected, replay
 from ..capture.trace import Trace, place
 from ..errors import ExportError
-from . import compare, rounding
-from .pairing import Mismatch
+from ..findings import Finding
+from ..inputs.size_branches import depends_on_size
+from . import compare
+from .cases import Case, Kind
 from .policy import LIMITS, Policy, is_float
-from .reference import Case, Reference
+from .reference import Reference
+from .undefined import rows_with_nan
 
 
-def require_numbers(reference: Reference, policy: Policy) -> None:
+def require_numbers(reference: Reference) -> None:
     """NaN agrees with NaN, so a model that gives nothing else would pass with any file."""
 
     def is_all_nan(y: np.ndarray) -> bool:
         return is_float(y) and bool(np.isnan(y).all())
 
-    outputs = zip(*(case.expected for case in reference.cases), strict=True)
+    first, cases = reference.cases[0], (c for c in reference.cases if c.kind is not Kind.EMPTY)
+    outputs = zip(*(case.expected for case in cases), strict=True)
     hopeless = any(all(map(is_all_nan, answers)) and answers[0].size for answers in outputs)
     # An argmax, or a comparison, makes a number of a NaN.
-    is_masked = reference.capture.has_nan_weights and all(
-        rounding.undefined_rows(case, policy)[0].all() for case in reference.cases
-    )
-    if hopeless or is_masked:
-        _, layer = rounding.undefined_rows(reference.cases[0], policy)
-        raise Mismatch(
-            f"The model gives only NaN, from {place(layer)} on. If its training diverged, load an "
-            "earlier checkpoint. If it needs particular inputs, give a sample of them."
+    weights = (x.value for x in first.trace.graph.read_tensors() if x.dtype.is_floating)
+    has_nan = any(w is not None and tf.reduce_any(tf.math.is_nan(w)) for w in weights)
+    if hopeless or (has_nan and all(rows_with_nan(case)[0].all() for case in reference.cases)):
+        raise Finding(
+            f"The model gives only NaN, from {place(rows_with_nan(first)[1])} on.",
+            "If its training diverged, load an earlier checkpoint. If it needs particular "
+            "inputs, give a sample of them.",
         )
 
 
@@ -69,11 +73,7 @@ def size_branch(capture: Capture, case: Case) -> str:
             or (compare.distance(ours, theirs) > 1e-4 * compare.magnitude(ours)).any()
         ):
             layer = None if isinstance(key, int) else capture.path_of(key.layer)
-            return (
-                f"The Python code in {place(layer)} depends on the size of its input, so no one "
-                "file is right at every size. Fix the size with input_signature (--input on the "
-                "command line), or branch with keras.ops.cond on keras.ops.shape(x)."
-            )
+            return depends_on_size(layer)
     return ""
 
 
@@ -82,7 +82,7 @@ def unresponsive(reference: Reference, policy: Policy) -> list[str]:
 
     def responds(index: int) -> bool:
         first_of_shape: dict[tuple[int, ...], np.ndarray] = {}
-        for case in reference.cases:
+        for case in (case for case in reference.cases if case.kind is not Kind.EMPTY):
             output = case.expected[index]
             allowed = (
                 policy.explicit_allowance(output.dtype.name, compare.magnitude(output))

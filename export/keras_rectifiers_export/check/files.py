@@ -1,7 +1,10 @@
 """Opening an exported file and running it, as a server would."""
 
 import math
+import pickle
 import re
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -13,13 +16,18 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from ..errors import UsageError, gist
+from ..findings import Finding
+from ..loading import saved_model
 from ..report import TensorInfo
 
 _WEIGHT_TYPES = ("bfloat16", "float16", "float32", "float64", "int8", "uint8")
-
-
-class Unloadable(Exception):
-    """The file is of the right kind, and its runtime refuses it."""
+_RUN = """
+import pickle, sys
+sys.path[:], path, inputs = pickle.load(sys.stdin.buffer)
+import onnxruntime
+session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+pickle.dump(session.run(None, pickle.loads(inputs)), sys.stdout.buffer)
+"""
 
 
 def require_opset(opset: int) -> None:
@@ -47,7 +55,7 @@ class OnnxFile:
             onnx.checker.check_model(path)
             self._session = self.session_for(None)
         except Exception as error:
-            raise Unloadable(self._explain(error)) from error
+            raise self._explain(error) from error
         self.inputs = [_onnx_tensor(x) for x in self._session.get_inputs()]
         self.outputs = [_onnx_tensor(y) for y in self._session.get_outputs()]
 
@@ -95,16 +103,21 @@ class OnnxFile:
         source = str(self.path) if model is None else model.SerializeToString()
         return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
-    def _explain(self, error: Exception) -> str:
+    def _explain(self, error: Exception) -> Finding:
         missing = re.search(r"implementation for (\w+)\(\d+\) node with name '(.*)'", str(error))
         if missing is None:
-            return f"The file doesn't load in onnxruntime{blamed_layer(error)}: {gist(error)}"
+            where = blamed_layer(error)
+            return Finding(f"The file doesn't load in onnxruntime{where}: {gist(error)}")
         layer = missing[2].rpartition("/")[0]
         place = f" (in the layer {layer!r})" if layer else ""
-        way_out = ' Export with dtype="float32".' if self.dtype != "float32" else ""
-        return f"onnxruntime can't run {missing[1]} on this type of tensor{place}.{way_out}"
+        return Finding(
+            f"onnxruntime can't run {missing[1]} on this type of tensor{place}.",
+            'Export with dtype="float32".' if self.dtype != "float32" else None,
+        )
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if not all(x.size for x in inputs.values()):
+            return _run_apart(self.path, inputs)
         self._session = self._session or self.session_for(None)
         return self._session.run(None, inputs)
 
@@ -112,8 +125,18 @@ class OnnxFile:
         self._session = self.session_for(self.read())
 
     def release(self) -> None:
-        """Free the weights' memory until the next run."""
+        """Free the weights' memory, and unmap their file, until the next run."""
         self._session = None
+
+
+def _run_apart(path: Path, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """In another process, since some of onnxruntime's kernels crash on an empty tensor."""
+    job = pickle.dumps((sys.path, str(path), pickle.dumps(inputs)))
+    done = subprocess.run([sys.executable, "-P", "-c", _RUN], input=job, capture_output=True)
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").strip().splitlines()
+        raise RuntimeError(lines[-1] if lines else "onnxruntime crashes")
+    return pickle.loads(done.stdout)
 
 
 def _round_every_float16(model: onnx.ModelProto) -> None:
@@ -151,26 +174,18 @@ class SavedModel:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metadata: dict[str, str] = {}
-        try:
-            self._loaded = tf.saved_model.load(str(path))  # It owns the signature's variables.
-        except Exception as error:
-            raise _not_an_export(path, gist(error)) from error
-        signatures = self._loaded.signatures
-        if not signatures:
-            raise Unloadable("The SavedModel has no serving signature.")
-        self._function = signatures.get("serving_default") or next(iter(signatures.values()))
+        if not saved_model.is_one(path):
+            raise _not_an_export(path, "it holds no saved_model.pb")
+        self._loaded = saved_model.load(path)  # It owns the signature's variables.
+        self._function = saved_model.serving_signature(self._loaded)
+        if self._function is None:
+            raise Finding("The SavedModel has no serving signature.")
         specs, results = (
             self._function.structured_input_signature[1],
             self._function.structured_outputs,
         )
         self.inputs = [_tf_tensor(name, specs[name]) for name in sorted(specs, key=_natural)]
         self.outputs = [_tf_tensor(name, results[name]) for name in sorted(results, key=_natural)]
-        graph = self._function.graph.as_graph_def()
-        nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
-        if any("PyFunc" in node.op for node in nodes):
-            raise Unloadable(
-                "The SavedModel calls back into Python, so no other process can run it."
-            )
         self.dtype = _main_type(
             Counter(spec.dtype for spec in self.outputs if "float" in spec.dtype)
         )
@@ -178,6 +193,9 @@ class SavedModel:
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         results = self._function(**{name: tf.constant(x) for name, x in inputs.items()})
         return [np.asarray(results[spec.name]) for spec in self.outputs]
+
+    def release(self) -> None:
+        """It keeps no file open."""
 
 
 File = OnnxFile | SavedModel

@@ -3,6 +3,7 @@
 Exposing inner values changes what onnxruntime fuses, so this runs a copy of the file.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,11 +15,11 @@ from ..capture.record import Tap, Tensor, needed
 from ..capture.replay import replay
 from ..layer_map import View
 from . import compare
+from .cases import Case
 from .compare import Difference
 from .files import OnnxFile
 from .pairing import Pairing
 from .policy import Policy, is_float
-from .reference import Case
 
 
 class Copy:
@@ -56,6 +57,12 @@ class Layers:
         self._views = {v.tap: (name, v) for name in self._copy.names for v in views[name]}
         self.compared: set[int] = set()
 
+    def __enter__(self) -> "Layers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self._copy  # It maps the file's external weights.
+
     def first_fault(self, case: Case) -> tuple[Tap, Difference] | None:
         values = self._pairing.guarded(self._copy.run, case.inputs)
         taps: dict[Tensor, Tap] = {}
@@ -63,7 +70,7 @@ class Layers:
             if str(tap) in self._views:
                 taps.setdefault(tensor, tap)
                 self.compared |= {tap.layer} - {-1}
-        differences = []
+        differences: list[tuple[Tensor, Difference]] = []
 
         def watch(tensor: Tensor, value: Any) -> None:
             if tensor in taps:
@@ -74,15 +81,17 @@ class Layers:
                     scale = compare.magnitude(expected)
                     allowed += self._policy.explicit_allowance(expected.dtype.name, scale)
                 actual = view.arrange(actual, expected.shape)
-                differences.append(Difference(tensor, expected, actual, allowed, view.pick))
+                difference = Difference(expected, actual, allowed, view.pick)
                 if is_float(expected):  # A NaN only has to be there by the outputs.
-                    differences[-1].keep(~np.isnan(differences[-1].expected))
+                    difference.keep(~np.isnan(difference.expected))
+                differences.append((tensor, difference))
 
         with np.errstate(all="ignore"):
             replay(case.trace.graph, case.inputs, watch=watch)
         values.clear()
-        wrong = compare.unexplained(case, differences, self._policy)
-        return (taps[wrong[0].tensor], wrong[0]) if wrong else None
+        inner = dataclasses.replace(case, is_predicted=False)  # These values are the record's.
+        compare.unexplained(inner, differences, self._policy)
+        return next(((taps[tensor], wrong) for tensor, wrong in differences if wrong), None)
 
 
 def first_missing(pairing: Pairing, case: Case, policy: Policy) -> int | None:

@@ -4,7 +4,6 @@ A deep network can do that on inputs unlike its data. The noise then tips its ga
 noisy runs no longer show how far each single value could move.
 """
 
-import contextlib
 import itertools
 from collections.abc import Collection
 from typing import Any
@@ -12,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ..capture.record import Tensor
-from ..capture.replay import Rejected, replay
+from ..capture.replay import replay
 from . import rounding
+from .cases import Case
 from .policy import Policy
-from .reference import Case
 
 _UNSTABLE = 0.01  # Ten thousand times what one op's rounding does.
 _PROBES = 256  # Values kept of each layer's output, for each example.
@@ -53,10 +52,9 @@ def largest_moves(case: Case, tensors: Collection[Tensor]) -> dict[Tensor, np.nd
 
     replay(case.trace.graph, case.inputs, watch=watch)
     # At the model's own precision, whatever the file's.
-    for step, inputs in itertools.islice(rounding.noisy_steps(case, Policy()), _RUNS):
+    for run in itertools.islice(rounding.noisy_runs(case, Policy(), coarse=False), _RUNS):
         upset[:] = False
-        with contextlib.suppress(Rejected):
-            replay(case.trace.graph, inputs, step, watch)
+        run(watch)
         if not upset.any():
             break
     return moves

@@ -5,8 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..capture.signature import identifiers
 from ..errors import gist
+from ..findings import Finding
+from ..inputs.signature import identifiers
 from ..report import TensorInfo
 from .files import File, blamed_layer
 from .reference import Reference
@@ -14,8 +15,8 @@ from .reference import Reference
 Result = TypeVar("Result")
 
 
-class Mismatch(Exception):
-    """The file doesn't do what the model does."""
+class FailedToRun(Finding):
+    """The file gives an error, and no answer."""
 
 
 class Pairing:
@@ -25,7 +26,8 @@ class Pairing:
         self.file, signature = file, reference.capture.signature
         # A file may keep a batch size that the model itself declares.
         batch = signature.declared_batch
-        self.fixed_batch = batch if file.inputs and file.inputs[0].shape[:1] == (batch,) else None
+        is_kept = all(x.shape[:1] == (batch,) for x in file.inputs)
+        self.fixed_batch = batch if is_kept else None
         names = [x.name for x in signature.inputs]
         self._inputs = _match("inputs", names, file.inputs)
         self._outputs = _match("outputs", reference.output_names, file.outputs)
@@ -34,13 +36,14 @@ class Pairing:
         self._moved_out = [name in channels_first for name in reference.output_names]
         listed = not isinstance(reference.cases[0].trace.structure, Mapping)
         if listed and file.format == "ONNX" and self._outputs != file.outputs:
-            raise Mismatch(
+            raise Finding(
                 f"The outputs are in another order: the model returns {reference.output_names}, "
                 f"and the file {[y.name for y in file.outputs]}."
             )
         for ours, theirs in zip(signature.inputs, self._inputs, strict=True):
-            if any((kind in ours.dtype) != (kind in theirs.dtype) for kind in ("float", "string")):
-                raise Mismatch(f"The model takes {ours}, and the file takes {theirs}.")
+            loses_fractions = "float" in ours.dtype and "float" not in theirs.dtype
+            if loses_fractions or (ours.dtype == "string") != (theirs.dtype == "string"):
+                raise Finding(f"The model takes {ours}, and the file takes {theirs}.")
 
     def feed(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         feed = {}
@@ -57,14 +60,14 @@ class Pairing:
             return run(self.feed(inputs))
         except Exception as error:
             shapes = ", ".join(str(list(x.shape)) for x in inputs)
-            raise Mismatch(
+            raise FailedToRun(
                 f"The file fails{blamed_layer(error)} on inputs of shape {shapes}, which Keras "
                 f"accepts: {gist(error)}"
             ) from error
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         rows, step = len(inputs[0]), self.fixed_batch
-        if step is None or step == rows:
+        if step is None or step == rows or not rows:
             return self._run_batch(inputs)
         batches = [np.arange(start, start + step) % rows for start in range(0, rows, step)]
         results = [self._run_batch([x[batch] for x in inputs]) for batch in batches]
@@ -81,7 +84,7 @@ class Pairing:
 def _match(what: str, names: list[str], tensors: list[TensorInfo]) -> list[TensorInfo]:
     by_name = {tensor.name: tensor for tensor in tensors}
     if len(names) != len(tensors):
-        raise Mismatch(f"The model has the {what} {names}, and the file has {list(by_name)}.")
+        raise Finding(f"The model has the {what} {names}, and the file has {list(by_name)}.")
     for spelled in (names, identifiers(names)):
         if by_name.keys() == set(spelled):
             return [by_name[name] for name in spelled]

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..findings import Finding
 from . import compare
-from .pairing import Mismatch, Pairing
+from .cases import Case
+from .pairing import Pairing
 from .policy import is_float
-from .reference import Case
 
 # An output this narrow may hold separate quantities, such as a price and a probability.
 _FEW_COLUMNS = 8
@@ -34,7 +35,7 @@ def measure(pairing: Pairing, names: list[str], cases: Iterable[Case]) -> Qualit
             names, tallies, case.expected, pairing.run(case.inputs), strict=True
         ):
             if ours.shape != theirs.shape:
-                raise Mismatch(
+                raise Finding(
                     f"The output {name!r} has shape {list(theirs.shape)} in the file and "
                     f"{list(ours.shape)} in Keras ({case})."
                 )

@@ -7,54 +7,160 @@ value within rounding of a tie or a jump lands on each side of it in turn.
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
-from ..capture import small_values
-from ..capture.record import Op, Tensor
-from ..capture.replay import Rejected, Step, replay, run_op
+from ..capture.record import LOOPS, Graph, Op, Tensor
+from ..capture.replay import Rejected, Watch, replay, run_op
+from ..inputs.interface import most_turns
+from .cases import Case
 from .policy import LIMITS, Policy
-from .reference import Case
 
 _SEEDS = 8
 _PRODUCTS = set(
+    "AdjustContrastv2 AdjustHue AdjustSaturation "
     "BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv2D Conv2DBackpropInput Conv3D "
     "Conv3DBackpropInputV2 CropAndResize Cross Cumprod DepthwiseConv2dNative Einsum "
-    "FusedBatchNormV3 HSVToRGB ImageProjectiveTransformV3 LRN MatMul MatrixDeterminant "
-    "Prod RGBToHSV ResizeArea ResizeBicubic ResizeBilinear ScaleAndTranslate".split()
+    "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 HSVToRGB ImageProjectiveTransformV3 LRN "
+    "MatMul MatrixDeterminant Prod RGBToHSV ResizeArea ResizeBicubic ResizeBilinear "
+    "ScaleAndTranslate".split()
 )
-_SUMS = set("AvgPool AvgPool3D Cumsum Mean SegmentMean SegmentSum Sum UnsortedSegmentSum".split())
+_SUMS = set(
+    "AvgPool AvgPool3D Cumsum Mean ScatterNd SegmentMean SegmentSum SparseSegmentMean "
+    "SparseSegmentSqrtN SparseSegmentSum Sum TensorScatterAdd UnsortedSegmentSum".split()
+)
 _ARITHMETIC = set(
-    "AddN AddV2 BiasAdd DivNoNan LeakyRelu Mul RealDiv Reciprocal Sqrt Square "
+    "Add AddN AddV2 BiasAdd DivNoNan LeakyRelu Mul RealDiv Reciprocal Sqrt Square "
     "SquaredDifference Sub".split()
 )
-_FUNCTIONS = set(
+_ENTROPIES = {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"}
+_FUNCTIONS = _ENTROPIES | set(
     "Acos Acosh Angle Asin Asinh Atan Atan2 Atanh ComplexAbs Cos Cosh Elu Erf Erfc Exp "
     "Expm1 Log Log1p LogSoftmax Pow Rsqrt Selu Sigmoid Sin Sinh Softmax Softplus Softsign "
     "Tan Tanh".split()
 )
-_LONG_FORMULAS = {"Erfc", "LogSoftmax", "Softmax", "Softplus"}
-# Runtimes get these right to a rounding of 1, however small the result.
-_RIGHT_TO_ONE = {"Cos", "Elu", "Erfc", "Expm1", "LogSoftmax", "Selu", "Sigmoid", "Sin"}
+_LONG_FORMULAS = {"Erfc", "LogSoftmax", "Softmax", "Softplus", *_ENTROPIES}
+# TensorFlow gets these right to a rounding of 1, however small the result.
+_RIGHT_TO_ONE = {"Cos", "Elu", "LogSoftmax", "Selu", "Sin", *_ENTROPIES}
+# It does better on these, and a runtime's fast forms don't.
+_COARSE_IN_RUNTIMES = {"Erfc", "Expm1", "Sigmoid"}
 
 
-def noisy_steps(case: Case, policy: Policy) -> Iterator[tuple[Step, list[np.ndarray]]]:
-    """Ways to run the case with noise, each followed by its opposite, with their inputs."""
-    graph = case.trace.graph
-    magnified, varying = small_values.magnified(graph), set(graph.inputs)
-    for op in graph.ops:
-        if op.type not in ("Shape", "Size") and not varying.isdisjoint(op.inputs):
-            varying.update(op.outputs)
-            for body in op.bodies:
-                varying.update(body.inputs, *(inner.outputs for inner in body.all_ops()))
+class NoisyRun:
+    """One way to run a case with noise. If `is_coarse`, a runtime's shortcuts are part of it."""
+
+    def __init__(
+        self, case: Case, policy: Policy, varying: set[Tensor], seed: int, sign: int, coarse: bool
+    ) -> None:
+        self._case, self._policy, self._varying = case, policy, varying
+        self._rng, self._sign, self.is_coarse = np.random.default_rng(seed), sign, coarse
+        # A loop that waits for its values to settle only ends if each turn has the same noise.
+        self._is_steady = any(map(_waits_on_values, case.trace.graph.all_ops()))
+        self._starts: dict[tuple[Op | None, int], int] = {}
+        self._op: Op | None = None
+        self._draws = 0
+
+    def __call__(self, watch: Watch) -> None:
+        inputs = list(map(self._narrowed, self._case.inputs))
+        with contextlib.suppress(Rejected):  # The noise may push an index out of its table.
+            replay(self._case.trace.graph, inputs, self._step, watch, most_turns(inputs))
+
+    def _draw(self, like: Any, size: float) -> Any:
+        pool, self._draws = _pool(), self._draws + 1
+        start = int(self._rng.integers(len(pool)))
+        if self._is_steady:
+            start = self._starts.setdefault((self._op, self._draws), start)
+        shape = [1 if n is None else n for n in like.shape] if like.shape.rank else []
+        noise = pool[start : start + math.prod(shape)]
+        if noise.size < math.prod(shape):
+            noise = np.resize(np.roll(pool, -start), math.prod(shape))
+        noise = noise.reshape(shape) * np.float32(self._sign * size)
+        if not tf.executing_eagerly() and not self._is_steady:  # One trace serves all the turns.
+            turn = tf.raw_ops.RandomUniform(
+                shape=np.int32([]), dtype=tf.float32, seed=1, seed2=start + 1
+            )
+            return tf.cast(noise * tf.sign(turn - 0.5), like.dtype)
+        return tf.cast(noise, like.dtype)
+
+    def _scaled(self, x: Any, size: float) -> Any:
+        return x * (self._draw(x, size) + 1)
+
+    def _narrowed(self, x: np.ndarray) -> np.ndarray:
+        """A file of a coarser type than the model's rounds its inputs too."""
+        own = x.dtype.name
+        if own not in LIMITS or self._policy.precision(own) == own:
+            return x
+        size, tensor = LIMITS[self._policy.precision(own)].per_step, tf.convert_to_tensor(x)
+        return x if _is_whole(tensor) else self._scaled(tensor, size).numpy()
+
+    def _step(self, op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
+        dtype = op.outputs[0].dtype.real_dtype.name if op.outputs else ""
+        is_long = op.type in _PRODUCTS or op.type in _SUMS
+        is_rounded = op.type in _FUNCTIONS or (
+            op.type in _ARITHMETIC and op.outputs[0] in self._varying
+        )
+        if dtype not in LIMITS or not (is_long or is_rounded or "FFT" in op.type):
+            return run_op(op, inputs)
+        self._op, self._draws = op, 0
+        _, per_sum, per_step = LIMITS[self._policy.precision(dtype)]
+        if is_long:  # Moving the terms moves the result by as much as cancellation would.
+            inputs = [
+                self._scaled(_shaped(x, tensor), per_sum)
+                if tensor.dtype.is_floating and tensor in self._varying
+                else x
+                for tensor, x in zip(op.inputs, inputs, strict=True)
+            ]
+        y, *others = run_op(op, inputs)
+        y = _shaped(y, op.outputs[0])
+        if is_long:
+            # onnxruntime adds one term at a time, and similar terms all round the same way.
+            sizes = [x.shape.num_elements() or 1 for x in (inputs[0], y)]
+            terms = sizes[0] / sizes[1] if op.type in _SUMS else 0
+            y = self._scaled(y, per_sum + terms * min(per_step, LIMITS["float32"].per_step) / 32)
+        elif "FFT" in op.type:
+            size = tf.cast(tf.sqrt(tf.reduce_mean(tf.abs(y) ** 2, -1, keepdims=True)), y.dtype)
+            y = y + size * self._draw(y, per_sum)
+            y = y + 1j * size * self._draw(y, per_sum) if y.dtype.is_complex else y
+        elif op.type in _FUNCTIONS:
+            y = self._function(op, inputs[0], y, per_sum if op.type in _LONG_FORMULAS else per_step)
+        else:
+            y = self._arithmetic(op, inputs[0], y, per_step)
+        return [y, *others]
+
+    def _arithmetic(self, op: Op, x: Any, y: Any, size: float) -> Any:
+        moved = self._scaled(y, size)
+        if y.dtype.is_complex:
+            return moved
+        if op.type in ("Add", "AddV2", "BiasAdd", "Sub"):  # A file may add in another order.
+            moved += tf.where(tf.math.is_inf(x), tf.zeros((), x.dtype), x) * self._draw(y, size / 4)
+        return tf.where(_is_whole(y), y, moved)
+
+    def _function(self, op: Op, x: Any, y: Any, size: float) -> Any:
+        dtype, moved = y.dtype.real_dtype.name, self._scaled(y, size)
+        if op.type in _RIGHT_TO_ONE or (self.is_coarse and op.type in _COARSE_IN_RUNTIMES):
+            error = self._draw(y, LIMITS[self._policy.precision(dtype)].per_step / 2)
+            moved += error * tf.cast(x < 0, y.dtype) if op.type in ("Elu", "Selu") else error
+        elif op.type in ("Exp", "Softmax") and y.dtype.is_floating:
+            # What underflows may be ranked in any order.
+            moved += tf.abs(self._draw(y, 1.0)) * self._policy.smallest(dtype)
+        if op.outputs[0] in self._varying or y.dtype.is_complex:
+            return moved
+        return tf.where(_is_whole(y), y, moved)  # Sizes are worked out from such numbers.
+
+
+def noisy_runs(case: Case, policy: Policy, coarse: bool) -> Iterator[NoisyRun]:
+    """Each run is followed by its opposite."""
+    varying = case.trace.graph.varying()
     for seed in range(_SEEDS):
-        for sign in (1, -1):
-            noise = _Noise(policy, seed, sign, magnified, varying)
-            yield noise.step, [noise.narrowed(x) for x in case.inputs]
+        yield from (NoisyRun(case, policy, varying, seed, sign, coarse) for sign in (1, -1))
+
+
+def has_coarse_ops(case: Case) -> bool:
+    return any(op.type in _COARSE_IN_RUNTIMES for op in case.trace.graph.all_ops())
 
 
 @functools.cache
@@ -63,123 +169,16 @@ def _pool() -> np.ndarray:
     return np.random.default_rng(0).standard_normal(65_537, "float32").clip(-2, 2)
 
 
-class _Noise:
-    def __init__(
-        self, policy: Policy, seed: int, sign: int, magnified: set[Tensor], varying: set[Tensor]
-    ) -> None:
-        self.policy, self.rng, self.sign = policy, np.random.default_rng(seed), sign
-        self.magnified, self.varying = magnified, varying
-
-    def _draw(self, like: np.ndarray, size: float) -> np.ndarray:
-        pool, start = _pool(), self.rng.integers(len(_pool()))
-        noise = pool[start : start + like.size]
-        if noise.size < like.size:
-            return np.resize(np.roll(pool, -start) * (self.sign * size), like.shape)
-        return noise.reshape(like.shape) * (self.sign * size)
-
-    def _scaled(self, x: np.ndarray, size: float) -> np.ndarray:
-        factor = self._draw(x, size).astype(np.promote_types(x.dtype, "float32"), copy=False)
-        return (x * (factor + 1)).astype(x.dtype, copy=False)
-
-    def narrowed(self, x: np.ndarray) -> np.ndarray:
-        """A file of a coarser type than the model's rounds its inputs too."""
-        own = x.dtype.name
-        if own not in LIMITS or self.policy.precision(own) == own or _is_whole(x):
-            return x
-        return self._scaled(x, LIMITS[self.policy.precision(own)].per_step)
-
-    def step(self, op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
-        dtype = op.outputs[0].dtype.real_dtype.name if op.outputs else ""
-        if dtype not in LIMITS:
-            return run_op(op, inputs)
-        _, per_sum, per_step = LIMITS[self.policy.precision(dtype)]
-        is_long = op.type in _PRODUCTS or op.type in _SUMS
-        with np.errstate(all="ignore"):
-            if is_long:  # Moving the terms moves the result by as much as cancellation would.
-                inputs = [
-                    tf.convert_to_tensor(self._scaled(np.asarray(x), per_sum))
-                    if tensor.dtype.is_floating and tensor in self.varying
-                    else x
-                    for tensor, x in zip(op.inputs, inputs, strict=True)
-                ]
-            first, *others = run_op(op, inputs)
-            y = np.asarray(first)
-            if not y.size:
-                return [first, *others]
-            if is_long:
-                # onnxruntime adds one term at a time, and similar terms all round the same way.
-                terms = np.asarray(inputs[0]).size / y.size if op.type in _SUMS else 0
-                y = self._scaled(
-                    y, per_sum + terms * min(per_step, LIMITS["float32"].per_step) / 32
-                )
-            elif "FFT" in op.type:
-                size = np.sqrt(np.mean(np.abs(y) ** 2, axis=-1, keepdims=True))
-                y = y + size * self._draw(y, per_sum)
-                y = y + 1j * size * self._draw(y, per_sum) if y.dtype.kind == "c" else y
-            elif op.type in _FUNCTIONS:
-                y = self._function(
-                    op, np.asarray(inputs[0]), y, per_sum if op.type in _LONG_FORMULAS else per_step
-                )
-            elif op.type in _ARITHMETIC and op.outputs[0] in self.varying and not _is_whole(y):
-                y = self._scaled(y, per_step)
-                if op.type in ("AddV2", "BiasAdd", "Sub"):  # A file may add in another order.
-                    y = y + np.nan_to_num(np.asarray(inputs[0]), posinf=0, neginf=0) * self._draw(
-                        y, per_step / 4
-                    )
-            else:
-                return [first, *others]
-            return [tf.convert_to_tensor(np.asarray(y, first.dtype.as_numpy_dtype)), *others]
-
-    def _function(self, op: Op, x: np.ndarray, y: np.ndarray, size: float) -> np.ndarray:
-        if op.outputs[0] not in self.varying and _is_whole(y):
-            return y  # Sizes are worked out from such numbers.
-        dtype, y = y.dtype.name, self._scaled(y, size)
-        if op.type in _RIGHT_TO_ONE and op.outputs[0] not in self.magnified:
-            error = self._draw(y, LIMITS[self.policy.precision(dtype)].per_step / 2)
-            return y + (error * (x < 0) if op.type in ("Elu", "Selu") else error)
-        if op.type in ("Exp", "Softmax"):  # What underflows may be ranked in any order.
-            return y + np.abs(self._draw(y, 1.0)) * self.policy.smallest(dtype)
-        return y
+def _waits_on_values(op: Op) -> bool:
+    condition = op.bodies[0] if op.type in LOOPS else Graph((), (), ())
+    return any(not x.dtype.is_integer for x in condition.read_tensors() & set(condition.inputs))
 
 
-def _is_whole(x: np.ndarray) -> bool:
+def _shaped(value: Any, tensor: Tensor) -> Any:
+    """In a long loop, only the record knows a tensor's shape."""
+    return value if tf.executing_eagerly() else tf.ensure_shape(value, tensor.shape)
+
+
+def _is_whole(x: Any) -> Any:
     """Ids, masks and counts are exact."""
-    if x.dtype.kind == "c":
-        return False
-    return all(
-        np.array_equal(v, np.round(v)) and np.abs(v).max(initial=0) < 2**24
-        for v in (x.flat[:64], x)
-    )
-
-
-def undefined_rows(case: Case, policy: Policy) -> tuple[np.ndarray, str | None]:
-    """The examples for which Keras has no answer to insist on, and the first layer with a NaN.
-
-    That is where a layer gives NaN, where enlarged inputs overflow, and where a float is cast to
-    an integer that can't hold it.
-    """
-    rows, culprits = np.zeros(case.rows, bool), []
-    outputs = {tensor for tap, tensor in case.trace.taps.items() if tap.kind == "output"}
-
-    def note(bad: np.ndarray) -> None:
-        if bad.shape[:1] == rows.shape:
-            rows[bad.reshape(len(rows), -1).any(axis=1)] = True
-        elif bad.any():
-            rows[:] = True
-
-    def step(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
-        results = run_op(op, inputs)
-        if op.type == "Cast" and op.inputs[0].dtype.is_floating and op.outputs[0].dtype.is_integer:
-            x, limits = np.trunc(np.asarray(inputs[0], float)), op.outputs[0].dtype
-            note(~((x >= limits.min) & (x <= limits.max)))
-        for tensor, value in zip(op.outputs, results, strict=True):
-            if tensor.dtype.name in LIMITS and tensor in outputs:
-                y = np.asarray(value)
-                largest = float(ml_dtypes.finfo(policy.precision(y.dtype.name)).max)
-                note(~(np.abs(y) <= largest) if case.gain > 1 else np.isnan(y))
-                culprits.extend([op.layer] if np.isnan(y).any() else [])
-        return results
-
-    with contextlib.suppress(Rejected), np.errstate(all="ignore"):
-        replay(case.trace.graph, case.inputs, step)
-    return rows, next(iter(culprits), None)
+    return tf.reduce_all(tf.equal(x, tf.floor(x)) & (tf.abs(x) < min(2.0**24, x.dtype.max)))

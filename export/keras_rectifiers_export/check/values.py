@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..capture.domains import Domain
+from ..inputs.domains import Domain
 
 Style = Literal["ordinary", "tame", "edges", "negative", "missing", "every row"]
 
@@ -56,6 +56,8 @@ class Values:
         if self.domain.keys:
             values = self._known(shape)
             return values + (self.rng.random(shape) < 0.2) * (style != "tame")
+        if self.rows and style == "tame":  # The table may be another input, and have one row.
+            return np.zeros(shape, int)
         if self.rows:
             values = self.rng.integers(0, self.rows, shape)
             if len(shape) == 2 and shape[1] > 1:  # Real sequences end in padding.

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -136,6 +136,15 @@ class Builder:
     def sizes(self, x: ir.Value) -> list[ir.Value]:
         return [self.size(x, axis) for axis in range(len(dims(x)))]
 
+    def note_positive(self, x: ir.Value, axes: Iterable[int]) -> None:
+        self.graph.meta.setdefault("positive", set()).update(dims(x)[axis] for axis in axes)
+
+    def is_positive(self, x: ir.Value, axis: int) -> bool:
+        """Whether the axis is known never to be empty."""
+        if isinstance(size := dims(x)[axis], int):
+            return size > 0
+        return self.graph.meta.get("positive", set()).issuperset(shapes.alternatives(size))
+
     def vector(self, *parts: Any) -> ir.Value:
         """Numbers, scalars and vectors, joined as one int64 vector."""
         values = [self.cast(part, "int64") for part in parts]
@@ -199,7 +208,9 @@ class Builder:
             lambda op, turn, _, *values: build(op, turn, *values),
         )
         results = self.node("Loop", [trips, going, *state], {"body": graph}, len(graph.outputs) - 1)
-        for index, (result, last) in enumerate(zip(results, graph.outputs[1:], strict=True)):
+        read = (x for node in graph for x in operands(node))
+        outer = [x for x in read if x.graph is not graph and x.const_value is None]
+        for index, (result, last) in enumerate(zip(list(results), graph.outputs[1:], strict=True)):
             result.type = last.type
             if index < len(state):
                 shapes.refine(result, sizes[index])
@@ -207,7 +218,21 @@ class Builder:
                 shapes.refine(
                     result, [None, *(n if isinstance(n, int) else None for n in dims(last))]
                 )
+                results[index] = self._sized_if_empty(result, last, [*state, *outer])
         return results
+
+    def _sized_if_empty(self, stack: ir.Value, item: ir.Value, known: list[ir.Value]) -> ir.Value:
+        """After no turns, onnxruntime gives 0 for each size of an item that isn't fixed."""
+        shaped = (x for x in known if x.shape is not None)
+        sources = {n: (x, axis) for x in shaped for axis, n in enumerate(dims(x))}
+        sizes, is_empty = self.sizes(stack), self.cast(self.Equal(self.size(stack, 0), 0), "int64")
+        for axis, size in enumerate(dims(item), 1):
+            found = [sources[n] for n in shapes.alternatives(size) if n in sources]
+            if found and isinstance(size, str):
+                # With one size unknown, shape inference would take it for the one that it was.
+                sizes[0] = self.Max(sizes[0], 0)
+                sizes[axis] = self.Max(sizes[axis], self.Mul(is_empty, self.size(*found[0])))
+        return self.reshape(stack, *sizes)
 
 
 def evaluate(node: ir.Node, opset: int) -> ir.Value | None:

@@ -32,12 +32,17 @@ def fresh() -> str:
     return f"u{next(_symbols)}"
 
 
+def alternatives(size: Dim) -> list[str]:
+    """The symbols that were broadcast together to give this size."""
+    return size.split("_or_") if isinstance(size, str) else []
+
+
 def broadcast(*shapes: Sequence[Dim]) -> list[Dim]:
     """Two symbols give one that lists both, so that broadcasting again changes nothing."""
     result: list[Dim] = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         known = [n for n in sizes if isinstance(n, int) and n != 1]
-        symbols = {part for n in sizes if isinstance(n, str) for part in n.split("_or_")}
+        symbols = {part for n in sizes for part in alternatives(n)}
         result.append(known[0] if known else "_or_".join(sorted(symbols)) or 1)
     return result[::-1]
 

@@ -48,6 +48,12 @@ def dims(value: ir.Value) -> tuple[Dim, ...]:
     return tuple(n if isinstance(n, int) else str(n.value) for n in value.shape)
 
 
+def static_size(value: ir.Value, axis: int) -> int:
+    if not isinstance(size := dims(value)[axis], int):
+        raise NotImplementedError("it needs a size that is only known when the model runs")
+    return size
+
+
 def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
@@ -129,21 +135,3 @@ def match(value: ir.Value | None, pattern: Any, found: dict[str, ir.Value]) -> b
             found.update(trial)
             return True
     return False
-
-
-def may_hold_nan(value: ir.Value) -> bool:
-    """Whether a float input, a logarithm or control flow leads to `value`, as ids never do."""
-    stack = [value]
-    while stack:  # Without recursion, as a model can be deep.
-        top, node = stack[-1], stack[-1].producer()
-        is_float = top.dtype is None or top.dtype.is_floating_point()
-        if "nan" not in top.meta:
-            if node is None or not is_float or node.op_type in ("If", "Log", "Loop"):
-                top.meta["nan"] = is_float and top.const_value is None
-            elif unknown := [x for x in operands(node) if "nan" not in x.meta]:
-                stack += unknown
-                continue
-            else:
-                top.meta["nan"] = any(x.meta["nan"] for x in operands(node))
-        stack.pop()
-    return value.meta["nan"]

@@ -10,14 +10,15 @@ from ..graph.builder import Builder, typed_value
 from ..layer_map import View
 from ..report import TensorInfo
 from . import ops  # noqa: F401 (fills the table)
-from .layers import RULES
+from .layers import rules_for
+from .runtimes import oldest_runtime
 from .walk import Lowering
 
-__all__ = ["RULES", "lower", "notes_on"]
+__all__ = ["lower", "notes_on", "oldest_runtime", "rules_for"]
 
 
 def lower(trace: Trace, inputs: Sequence[TensorInfo], opset: int) -> ir.Model:
-    """`trace` must have been made with `RULES`. Refuses it with all that can't be converted."""
+    """`trace` must have been made with our rules. Refuses it with all that can't be converted."""
     # A user's name could be taken for a symbol that we make up.
     names = dict.fromkeys(n for spec in inputs for n in spec.shape if isinstance(n, str))
     symbols = {name: f"s{number}" for number, name in enumerate(names)}

@@ -11,6 +11,7 @@ import tensorflow as tf
 from ..capture.record import Graph, Op, Tensor
 from ..graph.builder import Builder
 from ..graph.values import constant, dims, numpy_type, scalar
+from .ops.scatter import scatter
 from .table import handles
 
 Convert = Callable[[Builder, Graph, Sequence[Any]], list[Any]]
@@ -146,12 +147,11 @@ def loop(op: Builder, node: Op, inputs: Sequence[Any], convert: Convert) -> list
                 items, op.fill(0, numpy_type(items), missing, shape), axis=0
             )
         elif scalar(length) == 1:
-            outputs[position] = op.cut(items, 0, -1)
+            blank = op.fill(0, numpy_type(items), 1, shape)
+            outputs[position] = op.cut(op.Concat(blank, op.cut(items, 0, -1), axis=0), 0, -1)
         else:
-            places = op.Unsqueeze(op.cast(indices, "int64"), [1])
-            outputs[position] = op.ScatterND(
-                op.fill(0, numpy_type(items), length, shape), places, items
-            )
+            blank = op.fill(0, numpy_type(items), length, shape)
+            outputs[position] = scatter(op, blank, op.Unsqueeze(indices, [1]), items, "none")
     return outputs
 
 

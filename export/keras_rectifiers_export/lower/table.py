@@ -29,6 +29,12 @@ class Complex(NamedTuple):
     imaginary: ir.Value
 
 
+class Unavailable(NamedTuple):
+    """An output that we don't compute, which only blocks the export if something reads it."""
+
+    reason: str
+
+
 def handles(
     names: str, *, widen: bool = False, complex: bool = False
 ) -> Callable[[Function], Function]:

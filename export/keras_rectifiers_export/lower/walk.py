@@ -8,15 +8,14 @@ import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
-from ..capture import small_values
 from ..capture.record import LOOPS, Graph, Op, Tensor
 from ..capture.replay import run_op
 from ..errors import ExportError
 from ..graph import shapes
 from ..graph.builder import SMALL, Builder, constant_value, is_quantized, typed_value
 from ..graph.values import constant, numpy_type
-from . import control, delegate, refusals
-from .table import COMPLEX, WIDENED, Complex, handler_for
+from . import control, refusals, small_values
+from .table import COMPLEX, WIDENED, Complex, Unavailable, handler_for
 
 _NARROW = ("int8", "uint8", "int16", "uint16", "uint32")
 # These treat the two parts of a complex tensor alike, with this many tensors before the settings.
@@ -35,7 +34,7 @@ class _Blocked:
 class Lowering:
     def __init__(self, graph: Graph) -> None:
         self.values: dict[Tensor, Any] = {}
-        self._graph = graph
+        self._graph, self._read = graph, graph.read_tensors()
         self._blockers: list[tuple[Op, str]] = []
         self._magnified = small_values.magnified(graph)
         self._exposed = small_values.exposed(graph)
@@ -72,6 +71,9 @@ class Lowering:
             if any(isinstance(x, _Blocked) for x in inputs):
                 return _placeholders(node)
             results = self._fold(node, inputs) or self._convert(op, node, inputs)
+            for tensor, y in zip(node.outputs, results, strict=True):
+                if isinstance(y, Unavailable) and tensor in self._read:
+                    raise NotImplementedError(y.reason)
             return [self._guarded(op, node, y) for y in results]
         except NotImplementedError as reason:
             self._blockers.append((node, str(reason)))
@@ -103,7 +105,7 @@ class Lowering:
             raise NotImplementedError("it computes in float8")
         handler = handler_for(node)
         if handler is None:
-            return delegate.to_tf2onnx(op, node, inputs)
+            raise NotImplementedError
         if inputs and isinstance(inputs[0], Complex) and node.type in _PART_BY_PART:
             count = len(inputs[: _PART_BY_PART[node.type]])
             parts = zip(*inputs[:count], strict=True)

@@ -21,8 +21,10 @@ from .simplify import simplify
 from .transposes import cancel_transposes
 
 
-def optimize(model: ir.Model, optimize_for: str, dtype: str | None = None) -> dict[str, int]:
-    """Rewrite `model` in place, and say how often each thing was done."""
+def optimize(
+    model: ir.Model, optimize_for: str, dtype: str | None = None, notes: list[str] | None = None
+) -> dict[str, int]:
+    """Rewrite `model` in place, and say how often each thing was done. It may add to `notes`."""
     if dtype is not None:
         narrow_to_float32(model)
     # The fast forms count on float32's range and on its kernels.
@@ -34,7 +36,7 @@ def optimize(model: ir.Model, optimize_for: str, dtype: str | None = None) -> di
     done += add_masks(model)
     done += compute_only_what_is_read(model)
     done += rewrite_activations(model, cpu)
-    done += rewrite_per_channel(model, cpu)
+    done += rewrite_per_channel(model, cpu, keep_thresholds=dtype == "float16")
     spell_out(model, cpu)
     done += fold_affine(model, cpu)
     done += fold_padding(model)
@@ -44,7 +46,7 @@ def optimize(model: ir.Model, optimize_for: str, dtype: str | None = None) -> di
     centre_raw_inputs(model)
     simplify(model, share_formulas=True)
     if dtype == "float16":
-        to_float16(model)
+        (notes if notes is not None else []).extend(to_float16(model))
     elif optimize_for == "cpu":
         keep_residuals_apart(model)
     edit.remove_unused(model)

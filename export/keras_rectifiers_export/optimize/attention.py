@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from ..graph import edit, marks
 from ..graph.builder import Builder
+from ..graph.nan import may_hold_nan
 from ..graph.values import (
     RESHAPES,
+    constant,
     live_nodes,
     made_by,
     match,
-    may_hold_nan,
     only_reader,
     operands,
     rank,
@@ -23,6 +24,8 @@ from ..graph.values import (
 # Adding this to any logit below 1e31 gives exactly this, so a row that is all masked stays uniform.
 _MASKED = np.float32(-2e38)
 _LARGEST_FILL = -1e9  # A fill that Softmax turns into exactly 0 beside any real logit.
+_LARGEST_BIAS = 1e4  # A constant that adds more than this is a mask of its own.
+_NORMS = ("LayerNormalization", "RMSNormalization")
 
 
 def add_masks(model: ir.Model) -> Counter[str]:
@@ -34,22 +37,44 @@ def add_masks(model: ir.Model) -> Counter[str]:
         if not match(masked, ("Where", "keep", "logits", "fill"), found):
             continue
         keep, logits, shares = found["keep"], found["logits"], softmax.outputs[0]
-        zeroing = only_reader(shares, "Where")
+        fill = scalar(found["fill"]) or 0
+        if fill > _LARGEST_FILL or not _is_far_above_a_fill(logits):
+            continue
+        # With -inf, a row that is all masked is NaN, which only a Where can turn into 0.
+        zeroing = only_reader(shares, "Where") if np.isfinite(fill) else None
         if zeroing and not match(zeroing.outputs[0], ("Where", "keep", "p", 0), {"keep": keep}):
             zeroing = None
-        if (scalar(found["fill"]) or 0) > _LARGEST_FILL:
-            continue
         # A Where also hides a NaN, unless that reaches the output through the values anyway.
         weights = zeroing.outputs[0] if zeroing else shares
         if may_hold_nan(logits) and not _attends_to_itself(logits, weights):
             continue
         op = Builder.before(masked.producer())
         marks.forget(masked)
-        edit.replace(masked, op.Add(logits, op.Where(keep, np.float32(0), _MASKED)))
+        penalty = _MASKED if np.isfinite(fill) else np.float32(fill)
+        edit.replace(masked, op.Add(logits, op.Where(keep, np.float32(0), penalty)))
         if zeroing:
             _zero_masked_rows(softmax, weights, keep)
         done["attention masks added"] += 1
     return done
+
+
+def _is_far_above_a_fill(logits: ir.Value) -> bool:
+    """Whether these are products of ordinary size, with no other mask in them.
+
+    A logit as low as the fill would share its row with the masked ones.
+    """
+    while node := made_by(logits, "Add", "Div", "Mul", "Tanh", "Transpose", *RESHAPES):
+        sources = operands(node)[:1] if node.op_type in RESHAPES else variables(node)
+        arrays = [] if node.op_type in RESHAPES else list(map(constant, node.inputs))
+        if len(sources) != 1 or any(a is not None and abs(a).max() > _LARGEST_BIAS for a in arrays):
+            return False
+        logits = sources[0]
+    product = made_by(logits, "MatMul")
+    # A raw input can be of any size until it is normalized. Embedded ids can't.
+    return product is not None and all(
+        not may_hold_nan(side) or made_by(_projected_from(side), *_NORMS)
+        for side in operands(product)
+    )
 
 
 def _zero_masked_rows(softmax: ir.Node, weights: ir.Value, keep: ir.Value) -> None:

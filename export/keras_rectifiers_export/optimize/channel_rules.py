@@ -1,6 +1,8 @@
 """Rules for the two activations that have a faster form and a parameter per channel."""
 
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -31,14 +33,16 @@ _JUMP_RELU = [
 ]
 
 
-def rewrite_per_channel(model: ir.Model, cpu: bool) -> Counter[str]:
+def rewrite_per_channel(model: ir.Model, cpu: bool, keep_thresholds: bool) -> Counter[str]:
+    """`keep_thresholds` leaves JumpReLU as a comparison, which the float16 pass looks for."""
     done: Counter[str] = Counter()
+    rules: list[tuple[str, list[Any], Callable[..., ir.Value | None]]] = [
+        ("prelu", _PRELU, _prelu),
+        ("jump_relu", [] if keep_thresholds else _JUMP_RELU, _jump),
+    ]
     for node in live_nodes(model, "Add", "Mul", "Sub", "Where"):
         y = node.outputs[0]
-        for kind, spellings, rewrite in (
-            ("prelu", _PRELU, _prelu),
-            ("jump_relu", _JUMP_RELU, _jump),
-        ):
+        for kind, spellings, rewrite in rules:
             for spelling, option in spellings:
                 found: dict[str, ir.Value] = {}
                 if node.graph is None or not match(y, spelling, found):

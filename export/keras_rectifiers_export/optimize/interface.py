@@ -8,10 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from .. import layer_map
-from ..graph import edit, marks
+from ..graph import edit, marks, shapes
 from ..graph.builder import Builder
 from ..graph.values import bodies, constant, dims, made_by, operands
 from ..report import TensorInfo
+from .equal_sizes import enforce_equal_sizes
 
 _RECURRENT = ("GRU", "LSTM", "RNN")
 _DOMAINS = {"ai.onnx.ml": 2, "com.microsoft": 1}
@@ -37,7 +38,7 @@ def describe_outputs(model: ir.Model, names: Sequence[str]) -> list[TensorInfo]:
     axes = model.graph.meta["axes"]
 
     def size(n: int | str) -> int | str | None:
-        found = {axes.get(part) for part in str(n).split("_or_")}
+        found = set(map(axes.get, shapes.alternatives(n)))
         return n if isinstance(n, int) else found.pop() if len(found) == 1 else None
 
     return [
@@ -57,6 +58,7 @@ def finish(
 ) -> None:
     for graph in model.graphs():
         _drop_output_copies(graph)
+    guarded = enforce_equal_sizes(model.graph, inputs)
     _sort(model.graph)
     values = (*model.graph.inputs, *model.graph.outputs)
     interface = dict(zip(values, (*inputs, *outputs), strict=True))
@@ -70,6 +72,8 @@ def finish(
     model.metadata_props[layer_map.KEY] = layer_map.dumps(fingerprint, views)
     for value, spec in interface.items():
         value.shape = ir.Shape(spec.shape)
+    if guarded:  # Runtimes can't infer this one, and need it for all that follows.
+        guarded[1].type, guarded[1].shape = guarded[0].type, guarded[0].shape
     used = sorted({node.domain for node in model.graph.all_nodes()} - {""})
     model.opset_imports.update({domain: _DOMAINS[domain] for domain in used})
     # onnx's default IR version can be newer than runtimes load.

@@ -83,6 +83,8 @@ def _elu(op: Builder, x: Value, alpha: float = 1.0) -> Value:
 
 _ALWAYS: dict[str, Callable[..., Value]] = {"Erfc": _erfc, "Expm1": _expm1, "Log1p": _log1p}
 _IN_FLOAT64: dict[str, Callable[..., Value]] = {
+    # onnxruntime has no such kernel before 1.29.
+    "Cos": lambda op, x: op.Sub(1, op.Mul(op.Pow(op.Sin(op.Mul(x, 0.5)), 2), 2)),
     "Elu": _elu,
     "LeakyRelu": lambda op, x, alpha: op.Add(op.Max(x, 0), op.Mul(op.Min(x, 0), alpha)),
     "Selu": lambda op, x: op.Mul(_elu(op, x, 1.6732632423543772), 1.0507009873554805),

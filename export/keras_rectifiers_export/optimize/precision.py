@@ -5,7 +5,18 @@ import onnx_ir as ir
 
 from ..graph import edit, marks
 from ..graph.builder import Builder
-from ..graph.values import RESHAPES, bodies, constant, live_nodes, made_by, operands, variables
+from ..graph.values import (
+    ELEMENTWISE,
+    RESHAPES,
+    bodies,
+    constant,
+    live_nodes,
+    made_by,
+    operands,
+    scalar,
+    variables,
+)
+from .regions import COMPARISONS
 
 _DOUBLE, _FLOAT, _HALF = ir.DataType.DOUBLE, ir.DataType.FLOAT, ir.DataType.FLOAT16
 
@@ -15,6 +26,8 @@ _TAME = set(
     "Add Clip Concat Elu Gather GatherND Gelu HardSigmoid HardSwish LeakyRelu Max MaxPool "
     "Min Mul Neg PRelu Pad Relu Selu Sigmoid Slice Split Sub Tanh Transpose".split()
 ) | set(RESHAPES)
+_JUMPS = {*COMPARISONS, "Ceil", "Floor", "Mod", "NonMaxSuppression", "Round", "Sign"}
+_RANKINGS = ("ArgMax", "ArgMin", "TopK")
 
 
 def narrow_to_float32(model: ir.Model) -> None:
@@ -35,12 +48,14 @@ def narrow_to_float32(model: ir.Model) -> None:
             node.attributes.add(ir.AttrInt64("to", _FLOAT))
 
 
-def to_float16(model: ir.Model) -> None:
+def to_float16(model: ir.Model) -> list[str]:
     """Weights, their products and the tame steps after them in float16, and the rest in float32.
 
     Squares, sums over an axis, exponentials, norms, masks and whatever comes before the first
     weights keep float32, since they overflow or lose their digits on hardware that doesn't widen.
+    So does all that feeds a threshold. The result is what the report should say of that.
     """
+    before_a_jump, kept = _feeding_jumps(model), dict[ir.Node, None]()
     half: dict[ir.Value, ir.Value] = {}  # For a float32 value that a float16 one was cast up to.
     for node in live_nodes(model):
         floats = [x for x in operands(node) if x.dtype == _FLOAT]
@@ -51,6 +66,9 @@ def to_float16(model: ir.Model) -> None:
         follows = all(x in half for x in floats if x.const_value is None) and _is_tame(node)
         if not has_weights and not (follows and len(arrays) < len(floats)):
             continue
+        if node in before_a_jump:
+            kept[before_a_jump[node]] = None
+            continue
         op = Builder.before(node)
         inputs = [x if x not in floats else half.get(x) or op.cast(x, _HALF) for x in node.inputs]
         results = op.node(node.op_type, inputs, dict(node.attributes), len(node.outputs))
@@ -60,6 +78,56 @@ def to_float16(model: ir.Model) -> None:
             half[wide := op.cast(new, _FLOAT)] = new
             edit.replace(old, wide)
     edit.remove_unused(model)
+    layers = dict.fromkeys(repr(node.meta["layer"]) for node in kept if node.meta.get("layer"))
+    where = f" in {', '.join(list(layers)[-3:])}" if layers else ""
+    return [f"What feeds a threshold{where} stays in float32, as float16 would tip it."] * bool(
+        kept
+    )
+
+
+def _feeding_jumps(model: ir.Model) -> dict[ir.Node, ir.Node]:
+    """For each node whose rounding could tip a decision, the last node that makes one.
+
+    A ranking that only gives labels is no such decision: those change at near ties alone.
+    """
+    found: dict[ir.Node, ir.Node] = {}
+    reaches_floats: set[ir.Node] = set()
+    only_ranked: set[ir.Node] = set()  # Keras's argmax first compares with 0, to order −0.
+    for node in reversed(list(model.graph.all_nodes())):
+        later = [reader for y in node.outputs[node.op_type == "TopK" :] for reader in y.consumers()]
+        if any(_gives_floats(reader) or reader in reaches_floats for reader in later):
+            reaches_floats.add(node)
+        is_ranking = node.op_type in _RANKINGS and node in reaches_floats
+        is_local = node.op_type in ELEMENTWISE and not node.outputs[0].is_graph_output()
+        if node.op_type in _RANKINGS or (is_local and only_ranked.issuperset(later)):
+            only_ranked.update([] if is_ranking else [node])
+        if not is_ranking and (node in only_ranked or not _is_jump(node)):
+            continue
+        stack = [node]
+        while stack:
+            top = stack.pop()
+            inner = [step for body in bodies(top) for step in body]
+            for source in (*inner, *(x.producer() for x in operands(top))):
+                if source is not None and source not in found:
+                    found[source] = node
+                    stack += [source] if source.op_type not in ("Shape", "Size") else []
+    return found
+
+
+def _gives_floats(node: ir.Node) -> bool:
+    return any(y.dtype == _FLOAT for y in node.outputs)
+
+
+def _is_jump(node: ir.Node) -> bool:
+    if not any(x.dtype == _FLOAT for x in variables(node)):
+        return False
+    if node.op_type == "Cast":
+        return not _gives_floats(node)
+    if node.op_type == "ThresholdedRelu":
+        return bool(node.attributes.get_float("alpha", 1.0))
+    # A test against the end of the range is a guard against NaN or infinity.
+    is_guard = any(abs(scalar(x) or 0) > 1e38 for x in operands(node))
+    return node.op_type in _JUMPS and not is_guard
 
 
 def _fits_float16(array: np.ndarray) -> bool:

@@ -181,7 +181,9 @@ def constant_target(source: Value, wanted: tuple[Dim, ...]) -> list[int] | None:
         n if isinstance(n, int) else 0 if have[axis : axis + 1] == (n,) else -1
         for axis, n in enumerate(wanted)
     ]
-    return None if target.count(-1) > 1 or 0 in wanted else target
+    # Beside a size that may be 0, there is no telling what the rest is.
+    is_clear = target.count(-1) == 0 or (target.count(-1) == 1 and 0 not in target)
+    return target if is_clear and 0 not in wanted else None
 
 
 def _reshape(node: ir.Node, x: Value, *_: Value) -> Value | None:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..options import version
+from . import seal
 from .ownership import PRODUCER
 from .staging import data_name
 
@@ -18,12 +19,13 @@ _PAGE = 2**16  # A runtime can map weights that start on a page into memory.
 
 def save(model: ir.Model, path: Path, metadata: Mapping[str, str]) -> None:
     model.producer_name, model.producer_version = PRODUCER, version()
-    model.metadata_props.update(metadata)
+    model.metadata_props.update({k: v for k, v in metadata.items() if k != seal.KEY})
     weights = {v: v.const_value for v in model.graph.initializers.values() if v.const_value}
     if sum(tensor.nbytes for tensor in weights.values()) > LARGEST_INLINE:
         numeric = {v: t for v, t in weights.items() if t.dtype != ir.DataType.STRING}
         _move_out({v: t for v, t in numeric.items() if t.nbytes >= _SMALLEST_EXTERNAL}, path.parent)
     ir.save(model, path, format="protobuf")
+    seal.add_to(path)
 
 
 def _move_out(weights: Mapping[ir.Value, ir.TensorProtocol], folder: Path) -> None:

@@ -1,73 +1,90 @@
-"""Refusing to replace anything that an earlier export didn't write."""
+"""Refusing to replace anything but an earlier export that nobody has changed."""
 
+import re
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
 from ..errors import UsageError
+from ..loading import saved_model
+from . import seal
 
 PRODUCER = "keras-rectifiers"
-# An ONNX file begins with its IR version and then its producer, as protobuf's fields 1 and 2.
-_SIGNATURE = bytes([0x12, len(PRODUCER)]) + PRODUCER.encode()
+# An ONNX file begins with its IR version, its producer and that one's version, as protobuf's
+# fields 1 to 3.
+_HEADER = re.compile(b"\x08.\x12." + PRODUCER.encode() + b"(?:\x1a.([0-9.]+))?", re.DOTALL)
+_WITHOUT_A_SEAL = (b"0.1.0", b"0.2.0")
 _SOURCE_SUFFIXES = {".keras", ".h5", ".hdf5", ".npy", ".npz"}
 _ROOT_OF_OURS = {"serve", "signatures", "tables", "weights"}
-_SAVED_MODEL_FILES = {
-    "fingerprint.pb",
-    "saved_model.pb",
-    "variables/variables.data-00000-of-00001",
-    "variables/variables.index",
-}
+_SAVED_MODEL_ENTRIES = {"assets", "fingerprint.pb", "saved_model.pb", "variables"}
+_SAVED_MODEL_ENTRIES |= {"variables/variables.data-00000-of-00001", "variables/variables.index"}
+_SAVED_MODEL_ENTRIES |= {"assets.extra", seal.IN_FOLDER}
+
+
+def _header(path: Path) -> re.Match[bytes] | None:
+    with path.open("rb") as file:
+        return _HEADER.match(file.read(64))
 
 
 def is_our_file(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(2 + len(_SIGNATURE))
-    return start[:1] == b"\x08" and start[2:] == _SIGNATURE
+    return _header(path) is not None
+
+
+def may_hold_edits(path: Path) -> bool:
+    """Whether this is a result of ours that has no seal, by which to tell."""
+    if path.is_dir():
+        return saved_model.is_one(path) and not (path / seal.IN_FOLDER).exists()
+    header = _header(path) if path.exists() else None
+    return header is not None and header[1] in _WITHOUT_A_SEAL
+
+
+def _left_alone(what: str) -> UsageError:
+    return UsageError(f"{what}, so it is left alone. Delete it yourself, or choose another path.")
 
 
 def require_replaceable_file(named: Path) -> None:
     if {named.suffix.lower(), named.resolve().suffix.lower()} & _SOURCE_SUFFIXES:
         raise UsageError(f"{named} is named like a model or a sample. Give it the suffix .onnx.")
+    if named.name.lower().endswith(".ort"):
+        raise UsageError(f"onnxruntime would read {named} in another format. End it in .onnx.")
     if named.exists() and not named.is_file():
         raise UsageError(f"{named} is a folder or a device. Give a file name such as model.onnx.")
-    if named.exists() and named.stat().st_size and not is_our_file(named):
-        raise UsageError(
-            f"{named} exists and wasn't written by keras-rectifiers, so it is left alone. "
-            "Delete it yourself, or choose another path."
-        )
+    if not named.exists() or not named.stat().st_size:
+        return
+    if not is_our_file(named):
+        raise _left_alone(f"{named} exists and wasn't written by keras-rectifiers")
+    if not may_hold_edits(named) and not seal.is_intact(named):
+        raise _left_alone(f"{named} was changed after its export")
 
 
 def require_replaceable_folder(path: Path) -> None:
+    saved_model.require_plain_path(path.resolve())
+    saved_model.require_plain_path(path)
     if not path.exists():
         return
     if not path.is_dir():
         raise UsageError(f"{path} is a file, and a SavedModel is a folder. Choose another path.")
     if not any(entry.name != ".DS_Store" for entry in path.iterdir()):
         return
-    if not (path / "saved_model.pb").is_file():
+    if not saved_model.is_one(path):
         raise UsageError(f"{path} exists and isn't a SavedModel. Choose a new or empty folder.")
-    graph = _meta_graph(path)
-    roots = graph.object_graph_def.nodes[:1]
-    if not roots or {child.local_name for child in roots[0].children} != _ROOT_OF_OURS:
-        raise UsageError(
-            f"The SavedModel in {path} wasn't written by keras-rectifiers, so it is left alone. "
-            "Delete it yourself, or choose another folder."
-        )
-    ours = {*_SAVED_MODEL_FILES, "assets", "variables"}
-    ours |= {f"assets/{asset.filename}" for asset in graph.asset_file_def}
+    if (assets := _assets_if_ours(path)) is None:
+        raise _left_alone(f"The SavedModel in {path} wasn't written by keras-rectifiers")
     entries = {e.relative_to(path).as_posix() for e in path.rglob("*") if e.name != ".DS_Store"}
-    if others := sorted(entries - ours):
+    if others := sorted(entries - _SAVED_MODEL_ENTRIES - assets):
         raise UsageError(
             f"Replacing the SavedModel in {path} would delete {', '.join(others)}. "
             "Move them away, or choose another folder."
         )
+    if not may_hold_edits(path) and not seal.is_intact(path):
+        raise _left_alone(f"The SavedModel in {path} was changed after its export")
 
 
-def _meta_graph(folder: Path) -> meta_graph_pb2.MetaGraphDef:
+def _assets_if_ours(folder: Path) -> set[str] | None:
     try:
-        return saved_model_pb2.SavedModel.FromString(
-            (folder / "saved_model.pb").read_bytes()
-        ).meta_graphs[0]
+        graph = saved_model.read(folder).meta_graphs[0]
+        root = graph.object_graph_def.nodes[0]
     except (DecodeError, IndexError):
-        return meta_graph_pb2.MetaGraphDef()
+        return None
+    is_ours = {child.local_name for child in root.children} == _ROOT_OF_OURS
+    return {f"assets/{asset.filename}" for asset in graph.asset_file_def} if is_ours else None

@@ -5,13 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 from keras import tree
-from tensorflow.core.protobuf import saved_model_pb2
 
-from ..capture import Capture, tensor_spec
+from ..capture.model import Capture, tensor_spec
 from ..capture.record import foreign_ops
-from ..capture.signature import identifiers
 from ..capture.trace import Trace, ours, place
 from ..errors import ExportError, gist
+from ..inputs.signature import identifiers
+from ..loading.saved_model import read
+from . import seal
 
 
 def require_portable(trace: Trace) -> None:
@@ -49,12 +50,13 @@ def save(capture: Capture, trace: Trace, folder: Path) -> None:
         except Exception as error:
             raise ExportError(f"TensorFlow can't save the model: {gist(error)}") from error
     _forget_custom_gradients(folder)
+    seal.add_to(folder)
 
 
 def _forget_custom_gradients(folder: Path) -> None:
     """Nodes still name the gradients that weren't saved, such as SiLU's, and loading would warn."""
     file, key = folder / "saved_model.pb", "_gradient_op_type"
-    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+    saved = read(folder)
     nodes = [n for f in saved.meta_graphs[0].graph_def.library.function for n in f.node_def]
     marked = [n for n in nodes if key in n.attr and n.attr[key].s.startswith(b"CustomGradient")]
     for node in marked:

@@ -6,12 +6,15 @@ that the old file doesn't use, so whichever file is at the path has its own weig
 
 import contextlib
 import ctypes
+import filecmp
+import hashlib
+import itertools
 import json
 import os
 import re
+import secrets
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +25,9 @@ from ..errors import UsageError
 from . import ownership
 
 _PREFIX = ".keras-rectifiers-"
-_STAGE = re.compile(rf"{re.escape(_PREFIX)}\w{{8}}")
+# Nobody else can open a stage's files. Windows takes 0o700 alone to mean an owner-only ACL, which
+# the result would inherit and keep when it moves out.
+_STAGE_MODE = 0o740
 _DATA = re.compile(r"weights-[0-9a-f]{16}\.data")
 _YOUNG_SECONDS = 60  # A stage this new may be about to take its lock.
 
@@ -31,24 +36,50 @@ def data_name(digest: str) -> str:
     return f"weights-{digest[:16]}.data"
 
 
+def path_of(target: object) -> Path:
+    """Refuses what no runtime could be given as a path."""
+    try:
+        text = os.fsdecode(target)  # type: ignore[arg-type]
+        if "\0" in text or not text:
+            raise ValueError("it is empty or holds a null character")
+        text.encode()
+        Path(text).resolve()
+    except (TypeError, ValueError, RuntimeError, OSError) as error:
+        raise UsageError(f"Can't use {target!r} as a path: {error}.") from error
+    return Path(text)
+
+
+def _stage_name(token: str) -> str:
+    """It ends in its own checksum, which proves that a folder is a stage from its first moment."""
+    return _PREFIX + token + hashlib.sha256(f"{_PREFIX}{token}".encode()).hexdigest()[:12]
+
+
 @contextlib.contextmanager
-def staged(target: str | os.PathLike[str], *, folder: bool) -> Iterator[Path]:
+def staged(target: str | os.PathLike[str], *, folder: bool) -> Iterator[tuple[Path, list[str]]]:
     """Yield a path to write to, and move it to `target` if the block succeeds.
 
-    Its folder is the block's own, and external weights written there move with it.
+    Its folder is the block's own, and external weights written there move with it. The list that
+    comes with it gains what the report should say of the move.
     """
-    named, path = Path(target), Path(target).resolve()
+    named, notes = path_of(target), list[str]()
+    path = named.resolve()
     require = ownership.require_replaceable_folder if folder else ownership.require_replaceable_file
+    if not folder and os.path.basename(os.fsdecode(target)) in ("", "."):
+        raise UsageError(f"{os.fsdecode(target)} names a folder. Give a file such as model.onnx.")
     try:
+        named.parent.stat()  # `resolve` drops "missing/..", and a runtime doesn't.
         _clear_abandoned(path.parent)
         require(named)
-        stage = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=path.parent))
+        stage = path.with_name(_stage_name(secrets.token_hex(4)))
+        stage.mkdir(_STAGE_MODE)
         try:
             with filelock.FileLock(stage / "lock"):
                 _note(stage, path, [])
                 try:
-                    yield stage / "new"
+                    yield stage / "new", notes
                     require(named)  # An export can take minutes.
+                    _require_weights_in_reach(stage / "new", named)
+                    notes += _keep_a_copy(path) if ownership.may_hold_edits(path) else []
                     _commit(stage, path)
                 finally:
                     _settle(stage)
@@ -56,9 +87,24 @@ def staged(target: str | os.PathLike[str], *, folder: bool) -> Iterator[Path]:
             shutil.rmtree(stage, ignore_errors=True)
     except OSError as error:
         raise UsageError(
-            f"Can't write {target}: {error.strerror or error}. "
-            "Choose a path in a folder that exists, that you can write to and that has room."
+            f"Can't write {target}: {error.strerror or error}. Choose a path in a folder that "
+            "exists, that you can write to and that has room, and that no program has open."
         ) from error
+
+
+def _require_weights_in_reach(new: Path, named: Path) -> None:
+    if _data_of(new) and named.parent.resolve() != named.resolve().parent:
+        raise UsageError(
+            f"{named} is a link into another folder, and onnxruntime would look for this large "
+            f"model's weights beside the link. Export to {named.resolve()}, and load it from there."
+        )
+
+
+def _keep_a_copy(path: Path) -> list[str]:
+    names = (path.with_name(f"{path.stem}.old{n or ''}{path.suffix}") for n in itertools.count())
+    copy = next(name for name in names if not os.path.lexists(name))
+    (shutil.copytree if path.is_dir() else shutil.copy2)(path, copy)
+    return [f"There was no telling if the earlier export was edited, so it is kept as {copy}."]
 
 
 def _note(stage: Path, path: Path, data: list[str]) -> None:
@@ -81,8 +127,11 @@ def _commit(stage: Path, path: Path) -> None:
     incoming = _data_of(new)
     _note(stage, path, incoming + _data_of(path))
     for name in incoming:
-        shutil.copymode(new, stage / name)
-        (stage / name).replace(path.parent / name)
+        # The same weights may be there already, and Windows can't replace a file that is mapped.
+        placed = path.with_name(name)
+        if not placed.exists() or not filecmp.cmp(stage / name, placed, shallow=False):
+            shutil.copymode(new, stage / name)
+            (stage / name).replace(placed)
     new.replace(path)
 
 
@@ -116,14 +165,15 @@ def _settle(stage: Path) -> None:
     if unsure := set(filter(_DATA.fullmatch, note["data"])):
         # A copy of the old file, under any name, still needs its weights.
         for name in unsure - {name for file in folder.iterdir() for name in _data_of(file)}:
-            (folder / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # On Windows, a server may still have it mapped.
+                (folder / name).unlink()
 
 
 def _clear_abandoned(folder: Path) -> None:
     for stage in folder.glob(f"{_PREFIX}*"):
         # Another export may be using it, or clearing it too.
         with contextlib.suppress(OSError, ValueError, KeyError):
-            if not _STAGE.fullmatch(stage.name) or stage.is_symlink():
+            if stage.name != _stage_name(stage.name[len(_PREFIX) :][:8]) or stage.is_symlink():
                 continue
             if (stage / "note").exists():
                 with filelock.FileLock(stage / "lock", timeout=0):

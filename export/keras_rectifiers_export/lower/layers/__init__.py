@@ -5,19 +5,33 @@ A rule runs while the model is traced, with the arguments of the layer's `call`.
 
 from keras import layers
 
+from ...capture import any_size
+from ...capture.sources import Source
+from ...capture.sources.base import package_of
 from ...capture.trace import Rules
 from . import convolution, normalization, recurrent, text
 
-RULES: Rules = {
+
+def _up_sampling(layer: layers.UpSampling2D, inputs: object) -> object:
+    outputs = convolution.up_sampling(layer, inputs)
+    return any_size.RULES[type(layer)](layer, inputs) if outputs is NotImplemented else outputs
+
+
+_RULES: Rules = {
     layers.Bidirectional: recurrent.bidirectional,
-    layers.GRU: recurrent.one_way,
-    layers.LSTM: recurrent.one_way,
-    layers.SimpleRNN: recurrent.one_way,
-    layers.RNN: recurrent.one_way,
     layers.GroupNormalization: normalization.group,
     layers.LayerNormalization: normalization.layer,
     layers.TextVectorization: text.vectorization,
-    layers.UpSampling2D: convolution.up_sampling,
-    **dict.fromkeys(convolution.DILATABLE, convolution.dilated),
-    **dict.fromkeys(convolution.TRANSPOSED, convolution.transposed),
+    layers.UpSampling2D: _up_sampling,
+    **{getattr(layers, name): recurrent.one_way for name in recurrent.ONE_WAY},
+    **{getattr(layers, name): convolution.dilated for name in convolution.DILATABLE},
+    **{getattr(layers, name): convolution.transposed for name in convolution.TRANSPOSED},
 }
+
+
+def rules_for(source: Source) -> Rules:
+    if not any(package_of(type(layer)) == "tf_keras" for layer in source.layers.values()):
+        return _RULES
+    from .keras2 import RULES  # Importing tf_keras takes a second.
+
+    return RULES

@@ -4,18 +4,16 @@ from typing import Any
 
 import onnx_ir as ir
 import tensorflow as tf
-from keras import layers, ops
+from keras import ops
 
-from ...capture import any_size
 from ...graph.builder import Builder
 from ..ops import resize
 from ..ops.convolution import as_grouped, convolve, convolve_transposed
 from ..table import stand_in
 
-_PLAIN = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
-_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
-DILATABLE = (*_PLAIN, *_SEPARABLE, layers.DepthwiseConv1D, layers.DepthwiseConv2D)
-TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
+DILATABLE: tuple[str, ...] = ("Conv1D", "Conv2D", "Conv3D", "DepthwiseConv1D", "DepthwiseConv2D")
+DILATABLE += ("SeparableConv1D", "SeparableConv2D")
+TRANSPOSED = ("Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose")
 
 
 def _finish(layer: Any, emit: Any, inputs: Any, *kernels: Any) -> Any:
@@ -34,7 +32,7 @@ def dilated(layer: Any, inputs: Any) -> Any:
         return NotImplemented
     last, plain, padding = (
         layer.data_format == "channels_last",
-        type(layer) in _PLAIN,
+        type(layer).__name__.startswith("Conv"),
         layer.padding,
     )
     widths = (
@@ -48,9 +46,9 @@ def dilated(layer: Any, inputs: Any) -> Any:
         ones = [1] * count
         return y if pointwise is None else convolve(op, y, pointwise, ones, ones, "VALID", last)
 
-    if type(layer) in _SEPARABLE:
-        return _finish(layer, emit, inputs, layer.depthwise_kernel, layer.pointwise_kernel)
-    return _finish(layer, emit, inputs, layer.kernel)
+    names = ("kernel", "depthwise_kernel", "pointwise_kernel")  # Each kind has one or two.
+    kernels = (getattr(layer, name, None) for name in names)
+    return _finish(layer, emit, inputs, *(kernel for kernel in kernels if kernel is not None))
 
 
 def transposed(layer: Any, inputs: Any) -> Any:
@@ -74,7 +72,7 @@ def up_sampling(layer: Any, inputs: Any) -> Any:
     factors, last = layer.size, layer.data_format == "channels_last"
     exact = layer.interpolation == "bilinear" and all(map(resize.is_power_of_two, factors))
     if inputs.dtype != tf.float32 or not (exact or layer.interpolation == "nearest"):
-        return any_size.RULES[layers.UpSampling2D](layer, inputs)
+        return NotImplemented
 
     def emit(op: Builder, x: ir.Value) -> ir.Value:
         y = resize.native(

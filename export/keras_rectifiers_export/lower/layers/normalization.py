@@ -1,5 +1,6 @@
 """Normalizations as ONNX's own ops. RMSNormalization is recognised later, by its formula."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..table import stand_in
 
 
 def layer(norm: Any, inputs: Any) -> Any:
-    if norm.rms_scaling or inputs.dtype != tf.float32:
+    if getattr(norm, "rms_scaling", False) or inputs.dtype != tf.float32:
         return NotImplemented
     count, epsilon = len(inputs.shape), float(norm.epsilon)
     axes = sorted(axis % count for axis in np.ravel(norm.axis).tolist())
@@ -36,10 +37,16 @@ def group(norm: Any, inputs: Any) -> Any:
 
     def emit(op: Builder, x: ir.Value) -> ir.Value:
         x = op.move_axis(x, axis, 1)
-        ones = np.ones(groups, "float32")
-        y = op.InstanceNormalization(
-            op.Reshape(x, [0, groups, -1]), ones, 0 * ones, epsilon=epsilon
+        batch, channels, *sides = op.sizes(x)
+        grouped = op.reshape(
+            x, batch, groups, functools.reduce(op.Mul, sides, op.Div(channels, groups))
         )
+        if all(op.is_positive(x, side) for side in range(2, count)):
+            ones = np.ones(groups, "float32")
+            y = op.InstanceNormalization(grouped, ones, 0 * ones, epsilon=epsilon)
+        else:  # onnxruntime's op crashes on an empty image.
+            y = op.Sub(grouped, op.reduce("Mean", grouped, [2], keep=True))
+            y = op.Div(y, op.Sqrt(op.Add(op.reduce("Mean", op.Mul(y, y), [2], keep=True), epsilon)))
         return op.move_axis(op.reshape(y, op.Shape(x)), 1, axis)
 
     y, shape = stand_in(emit, [inputs], inputs), (-1, *[1] * (count - 1 - axis))

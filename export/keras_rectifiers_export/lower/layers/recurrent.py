@@ -15,22 +15,24 @@ from keras import layers, ops, tree
 
 import keras_rectifiers as kr
 
-from ...capture import keras2
+from ...capture.sources.base import package_of, stock_name
 from ...capture.trace import Declined
+from ...graph import shapes
 from ...graph.builder import Builder
-from ...graph.values import dims, may_hold_nan
+from ...graph.nan import may_hold_nan
+from ...graph.values import dims
 from ..table import stand_in
 
 Value = ir.Value
 Activation = tuple[str, float | None, float | None]  # Its name in ONNX, alpha and beta.
 
 # cell: (op, the order in which ONNX wants Keras's gates)
-_CELLS = {
-    layers.LSTMCell: ("LSTM", [0, 3, 1, 2]),
-    layers.GRUCell: ("GRU", [0, 1, 2]),
-    layers.SimpleRNNCell: ("RNN", [0]),
+_CELLS: dict[str | None, tuple[str, list[int]]] = {
+    "LSTMCell": ("LSTM", [0, 3, 1, 2]),
+    "GRUCell": ("GRU", [0, 1, 2]),
+    "SimpleRNNCell": ("RNN", [0]),
 }
-_ONE_WAY = (layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN)
+ONE_WAY = ("LSTM", "GRU", "SimpleRNN", "RNN")
 # The ops offer Softplus too, and onnxruntime's overflows above 88.
 _FUNCTIONS: dict[Any, Activation] = {
     keras.activations.tanh: ("Tanh", None, None),
@@ -41,13 +43,17 @@ _FUNCTIONS: dict[Any, Activation] = {
     keras.activations.elu: ("Elu", 1.0, None),
     keras.activations.leaky_relu: ("LeakyRelu", 0.2, None),
     keras.activations.hard_sigmoid: ("HardSigmoid", 1 / 6, 0.5),
-    keras2.hard_sigmoid: ("HardSigmoid", 0.2, 0.5),
     kr.functional.relu: ("Relu", None, None),
 }
 
 
 def _activation(function: Any) -> Activation:
     kind = type(function)
+    if package_of(function) == "tf_keras":
+        name = getattr(function, "__name__", "")
+        if name == "hard_sigmoid":  # Keras 3 gave it another slope.
+            return "HardSigmoid", 0.2, 0.5
+        function = getattr(keras.activations, name, function)
     if kind in (kr.LeakyReLU, layers.LeakyReLU):
         return "LeakyRelu", float(function.negative_slope), None
     if kind is kr.RReLU:
@@ -83,13 +89,13 @@ class _Way:
 
 def _way(layer: Any, x: Any, training: Any) -> _Way:
     cell = layer.cell
-    if type(cell) not in _CELLS:
+    if stock_name(cell) not in _CELLS:
         raise Declined(f"stays a Loop, as ONNX has no op for {type(cell).__name__}")
     if x.dtype != tf.float32 or cell.compute_dtype != "float32":
         raise Declined("stays a Loop, as onnxruntime's recurrent ops compute in float32 only")
     if training or layer.stateful:
         raise Declined("stays a Loop, as it is called with training=True")
-    op_type, main = _CELLS[type(cell)][0], _activation(cell.activation)
+    op_type, main = _CELLS[stock_name(cell)][0], _activation(cell.activation)
     gate = () if op_type == "RNN" else (_activation(cell.recurrent_activation),)
     return _Way(
         op_type,
@@ -106,7 +112,7 @@ def _weights(cells: Sequence[Any]) -> list[Any]:
     """W, R and B, as the ops take them."""
 
     def gates_first(cell: Any, weight: Any) -> Any:
-        order = _CELLS[type(cell)][1]
+        order = _CELLS[stock_name(cell)][1]
         parts = ops.split(ops.cast(weight, "float32"), len(order), axis=-1)
         return ops.transpose(ops.concatenate([parts[index] for index in order], axis=-1))
 
@@ -168,6 +174,36 @@ def _direction(op: Builder, x: Value, index: int, axis: int) -> Value:
     return op.Squeeze(x, [axis]) if dims(x)[axis] == 1 else op.Gather(x, index, axis=axis)
 
 
+def _never_empty(
+    op: Builder, op_type: str, inputs: list[Any], settings: dict[str, Any], count: int
+) -> list[Value]:
+    """The op's outputs. onnxruntime's LSTM and GRU abort the process on an empty input.
+
+    So an empty batch gets a row of zeros, and no steps at all are an error, as they are in Keras.
+    """
+    x = inputs[0]
+    if op_type == "RNN" or all(isinstance(n, int) and n for n in dims(x)):
+        return op.node(op_type, inputs, settings, count)
+    length, rows, _ = op.sizes(x)
+    no_steps = op.cast(op.Equal(length, 0), "int64")
+    spare = op.Gather([1, 0], op.Add(op.Min(rows, 1), op.Mul(no_steps, 2)))
+
+    def padded(value: Value) -> Value:
+        is_lengths = len(dims(value)) == 1
+        widths = (0, spare) if is_lengths else (0, 0, 0, 0, spare, 0)
+        result = op.Pad(value, op.vector(*widths))
+        shapes.refine(result, [None] if is_lengths else [dims(value)[0], None, dims(value)[2]])
+        return result
+
+    by_row = [0, *(index for index in range(4, len(inputs)) if inputs[index] is not None)]
+    inputs = [padded(value) if index in by_row else value for index, value in enumerate(inputs)]
+    results = []
+    for y in op.node(op_type, inputs, settings, count):
+        results.append(op.cut(y, len(dims(y)) - 2, 0, rows))
+        shapes.refine(results[-1], [*dims(y)[:-2], dims(x)[1], dims(y)[-1]])
+    return results
+
+
 def _emit(
     op: Builder,
     ways: Sequence[_Way],
@@ -191,7 +227,7 @@ def _emit(
     fragile = lengths is not None and way.op_type == "RNN"
     inputs = [op.transpose(x, [1, 0, 2]), *weights, op.Max(lengths, 1) if fragile else lengths]
     inputs += first
-    steps, *finals = op.node(way.op_type, inputs, _settings(ways), 1 + way.states)
+    steps, *finals = _never_empty(op, way.op_type, inputs, _settings(ways), 1 + way.states)
     if fragile:
         some = op.Unsqueeze(op.Greater(lengths, 0), [1])
         steps, *finals = (op.Where(some, y, 0) for y in (steps, *finals))
@@ -269,7 +305,7 @@ def _masked(op: Builder, way: _Way, output: Value, mask: Value, lengths: Value) 
 def one_way(
     layer: Any, sequences: Any, initial_state: Any = None, mask: Any = None, training: Any = False
 ) -> Any:
-    if layer.unroll and type(layer.cell) not in _CELLS:
+    if layer.unroll and stock_name(layer.cell) not in _CELLS:
         return NotImplemented
     way = _way(layer, sequences, training)
     ((output, *states),) = _run([layer], [way], sequences, initial_state, mask)
@@ -282,7 +318,7 @@ def bidirectional(
 ) -> Any:
     rnns = (layer.forward_layer, layer.backward_layer)
     try:
-        ways = [_way(rnn, sequences, training) for rnn in rnns if type(rnn) in _ONE_WAY]
+        ways = [_way(rnn, sequences, training) for rnn in rnns if stock_name(rnn) in ONE_WAY]
     except Declined:
         return NotImplemented  # Each direction then says so for itself.
     alike = {(way.op_type, way.units, way.reset_after) for way in ways}

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
-from keras import layers
 
-from keras_rectifiers import inspection
-
+from ...capture.sources.base import stock_name
 from ...graph import shapes
 from ...graph.builder import Builder
 from ...graph.values import dims
@@ -46,7 +44,7 @@ def vectorization(layer: Any, inputs: Any) -> Any:
         return tokens
 
     tokens = stand_in(emit, [inputs], tf.TensorSpec((inputs.shape[0], length), tf.string))
-    (lookup,) = (x for x in inspection.children(layer) if isinstance(x, layers.StringLookup))
+    (lookup,) = (x for x in vars(layer).values() if stock_name(x) == "StringLookup")
     return lookup.call(tokens)  # "" is its mask token.
 
 

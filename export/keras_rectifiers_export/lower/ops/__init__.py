@@ -9,9 +9,13 @@ from . import (
     indexing,
     matrices,
     products,
+    ragged,
     reductions,
     resize,
+    scatter,
+    statistics,
     strings,
+    suppression,
 )
 
 __all__ = [
@@ -23,7 +27,11 @@ __all__ = [
     "indexing",
     "matrices",
     "products",
+    "ragged",
     "reductions",
     "resize",
+    "scatter",
+    "statistics",
     "strings",
+    "suppression",
 ]

@@ -82,9 +82,9 @@ def _add_all(op: Builder, node: Op, *inputs: Value) -> Value:
     return functools.reduce(op.Add, inputs)
 
 
-@handles("BiasAdd")
+@handles("BiasAdd BiasAddV1")
 def _bias(op: Builder, node: Op, x: Value, bias: Value) -> Value:
-    if node.attrs["data_format"] == "NCHW":
+    if node.attrs.get("data_format") == "NCHW":
         bias = op.reshape(bias, -1, *[1] * (len(dims(x)) - 2))
     return op.Add(x, bias)
 
@@ -94,7 +94,7 @@ def _square(op: Builder, node: Op, x: Value) -> Value:
     return op.Mul(x, x)
 
 
-@handles("SquaredDifference")
+@handles("SquaredDifference", widen=True)
 def _squared_difference(op: Builder, node: Op, x: Value, y: Value) -> Value:
     return _square(op, node, op.Sub(x, y))
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ...capture.record import Op
 from ...graph import shapes
 from ...graph.builder import END, Builder
-from ...graph.values import dims, ints, made_by, numpy_type, scalar
+from ...graph.values import dims, ints, made_by, numpy_type, scalar, static_size
 from ..table import Complex, handles
 
 Value = ir.Value
@@ -61,6 +61,11 @@ def _concatenate(op: Builder, node: Op, *inputs: Value) -> Value:
     return op.Concat(*inputs[:-1], axis=ints(inputs[-1])[0])
 
 
+@handles("Concat")
+def _concatenate_with_axis_first(op: Builder, node: Op, axis: Value, *inputs: Value) -> Value:
+    return _concatenate(op, node, *inputs, axis)
+
+
 @handles("Pack")
 def _stack(op: Builder, node: Op, *inputs: Value) -> Value:
     axis = node.attrs["axis"] % (len(dims(inputs[0])) + 1)
@@ -110,8 +115,8 @@ def _broadcast(op: Builder, node: Op, x: Value, shape: Value) -> Value:
 
 @handles("BroadcastArgs")
 def _broadcast_shapes(op: Builder, node: Op, *both: Value) -> Value:
-    longest = max(int(dims(shape)[0]) for shape in both)
-    a, b = (op.vector(*[1] * (longest - int(dims(shape)[0])), shape) for shape in both)
+    longest = max(static_size(shape, 0) for shape in both)
+    a, b = (op.vector(*[1] * (longest - static_size(shape, 0)), shape) for shape in both)
     return op.cast(op.Where(op.Equal(a, 1), b, a), both[0].dtype)
 
 
@@ -191,7 +196,7 @@ def _slice(op: Builder, node: Op, x: Value, begin: Value, sizes: Value) -> Value
 
 @handles("StridedSlice")
 def _strided_slice(op: Builder, node: Op, x: Value, *bounds: Value) -> Value:
-    count = int(dims(bounds[0])[0])
+    count = static_size(bounds[0], 0)
     masks = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     open_start, open_stop, ellipsis, new, shrink = (
         [bool(node.attrs[f"{mask}_mask"] >> i & 1) for i in range(count)] for mask in masks
@@ -226,9 +231,21 @@ def _python_slice(op: Builder, x: Value, axis: int, start: Any, stop: Any, step:
 @handles("DepthToSpace SpaceToDepth")
 def _depth_and_space(op: Builder, node: Op, x: Value) -> Value:
     last = node.attrs["data_format"] == "NHWC"
-    dtype, x = x.dtype, op.move_axis(x, -1, 1) if last else x
-    x = x if dtype == ir.DataType.FLOAT else op.cast(x, "float64")
-    y = op.cast(op.node(node.type, [x], {"blocksize": node.attrs["block_size"]})[0], dtype)
+    x = op.move_axis(x, -1, 1) if last else x
+    block = node.attrs["block_size"]
+    if x.dtype == ir.DataType.FLOAT:
+        y = op.node(node.type, [x], {"blocksize": block})[0]
+    elif node.type == "DepthToSpace":  # onnxruntime has no kernel for integers.
+        batch, depth, *sides = op.sizes(x)
+        depth = op.Div(depth, block * block)
+        y = op.transpose(op.reshape(x, batch, block, block, depth, *sides), [0, 3, 4, 1, 5, 2])
+        y = op.reshape(y, batch, depth, *(op.Mul(side, block) for side in sides))
+    else:
+        batch, depth, *sides = op.sizes(x)
+        height, width = (op.Div(side, block) for side in sides)
+        y = op.reshape(x, batch, depth, height, block, width, block)
+        y = op.transpose(y, [0, 3, 5, 1, 2, 4])
+        y = op.reshape(y, batch, op.Mul(depth, block * block), height, width)
     return op.move_axis(y, 1, -1) if last else y
 
 

@@ -1,5 +1,6 @@
 """Convolutions and pooling. ONNX has the channels first, so each stands between two transposes."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import onnx_ir as ir
 
 from ...capture.record import Op
 from ...graph.builder import END, Builder
-from ...graph.values import dims, numpy_type, scalar
+from ...graph.values import dims, ints, numpy_type, scalar, static_size
 from ..table import handles
 
 Value = ir.Value
@@ -40,7 +41,7 @@ def _filters(op: Builder, kernel: Value) -> Value:
 
 
 def _reach(kernel: Value, dilations: Sequence[int]) -> list[int]:
-    return [(int(k) - 1) * d + 1 for k, d in zip(dims(kernel), dilations, strict=False)]
+    return [(static_size(kernel, axis) - 1) * d + 1 for axis, d in enumerate(dilations)]
 
 
 def _same_widths(
@@ -83,10 +84,11 @@ def convolve(
     x = op.move_axis(x, -1, 1) if last else x
     plain = max(dilations) == 1
     settings, widths = _settings(op, x, _reach(kernel, dilations), strides, padding, plain)
-    channels, per_group = dims(x)[1], int(dims(kernel)[-2])
+    channels, per_group = dims(x)[1], static_size(kernel, -2)
     groups = channels // per_group if isinstance(channels, int) else 1
     x = x if widths is None else _pad_spatial(op, x, widths)
     y = op.Conv(x, _filters(op, kernel), dilations=list(dilations), group=groups, **settings)
+    op.note_positive(y, range(2, len(dims(y))))  # onnxruntime gives an error on an empty image.
     return op.move_axis(y, 1, -1) if last else y
 
 
@@ -162,6 +164,30 @@ def _pool(op: Builder, node: Op, x: Value) -> Value:
     return op.move_axis(y, 1, -1) if _is_last(node) else y
 
 
+@handles("MaxPoolV2")
+def _pool_by_inputs(op: Builder, node: Op, x: Value, window: Value, strides: Value) -> Value:
+    attrs = {**node.attrs, "ksize": ints(window), "strides": ints(strides)}
+    return _pool(op, dataclasses.replace(node, attrs=attrs), x)
+
+
+@handles("MaxPoolWithArgmax")
+def _pool_with_places(op: Builder, node: Op, x: Value) -> list[Value]:
+    window, strides = node.attrs["ksize"][1:3], node.attrs["strides"][1:3]
+    x = op.move_axis(x, -1, 1)
+    settings, widths = _settings(op, x, window, strides, node.attrs["padding"], True)
+    if widths is not None:
+        raise NotImplementedError("its stride is larger than its window")
+    y, places = op.node("MaxPool", [x], settings | {"kernel_shape": window}, 2)
+    _, channels, height, width = op.sizes(x)  # ONNX counts the places with the channels first.
+    pixels = op.Mul(height, width)
+    plane, pixel = op.Div(places, pixels), op.Mod(places, pixels)
+    if node.attrs["include_batch_in_index"]:
+        pixel = op.Add(pixel, op.Mul(op.Div(plane, channels), pixels))
+    places = op.Add(op.Mul(pixel, channels), op.Mod(plane, channels))
+    places = op.cast(places, node.outputs[1].dtype.as_numpy_dtype)
+    return [op.move_axis(y, 1, -1), op.move_axis(places, 1, -1)]
+
+
 @handles("ExtractImagePatches")
 def _patches(op: Builder, node: Op, x: Value) -> Value:
     window, strides, rates = (node.attrs[name][1:3] for name in ("ksizes", "strides", "rates"))
@@ -184,7 +210,7 @@ def _patches(op: Builder, node: Op, x: Value) -> Value:
 @handles("LRN")
 def _local_response(op: Builder, node: Op, x: Value) -> Value:
     """onnxruntime's op keeps a running sum, which a large neighbour leaves inexact."""
-    reach, channels = node.attrs["depth_radius"], int(dims(x)[3])
+    reach, channels = node.attrs["depth_radius"], static_size(x, 3)
     squares = op.Pad(op.Mul(x, x), [0, 0, 0, reach] * 2)
     near = (op.cut(squares, 3, start, start + channels) for start in range(2 * reach + 1))
     total = op.Add(op.Mul(functools.reduce(op.Add, near), node.attrs["alpha"]), node.attrs["bias"])

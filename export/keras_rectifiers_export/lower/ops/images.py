@@ -1,13 +1,13 @@
-"""Colour spaces, warps and box suppression."""
+"""Colour spaces, warps and crops."""
 
 import itertools
+from collections.abc import Callable
 
-import numpy as np
 import onnx_ir as ir
 
 from ...capture.record import Op
 from ...graph.builder import Builder
-from ...graph.values import scalar
+from ...graph.values import numpy_type
 from ..table import handles
 
 Value = ir.Value
@@ -37,6 +37,60 @@ def _to_rgb(op: Builder, node: Op, x: Value) -> Value:
     distance = op.Abs(op.Sub(op.Mul(hue, 6), [3, 2, 4]))
     pure = op.Clip(op.Add(op.Mul(distance, [1, -1, -1]), [-1, 2, 2]), 0, 1)
     return op.Mul(op.Add(op.Sub(1, saturation), op.Mul(saturation, pure)), value)
+
+
+@handles("AdjustHue AdjustSaturation")
+def _adjust_colour(op: Builder, node: Op, x: Value, amount: Value) -> Value:
+    top, bottom = (op.reduce(kind, x, [-1], keep=True) for kind in ("Max", "Min"))
+    spread = op.Sub(top, bottom)
+    hue, saturation = (op.cut(_to_hsv(op, node, x), -1, index, index + 1) for index in range(2))
+    if node.type == "AdjustHue":
+        hue = op.Sub(turned := op.Add(hue, amount), op.Floor(turned))
+    else:
+        spread = op.Mul(op.Clip(op.Mul(saturation, amount), 0, 1), top)
+    ones = op.fill(1, numpy_type(x), op.Shape(hue))
+    pure = _to_rgb(op, node, op.Concat(hue, ones, ones, axis=-1))
+    return op.Add(op.Sub(top, spread), op.Mul(pure, spread))
+
+
+@handles("AdjustContrastv2")
+def _adjust_contrast(op: Builder, node: Op, x: Value, factor: Value) -> Value:
+    centre = op.reduce("Mean", x, [-3, -2], keep=True)
+    return op.Add(op.Mul(op.Sub(x, centre), factor), centre)
+
+
+@handles("CropAndResize")
+def _crop(op: Builder, node: Op, x: Value, boxes: Value, images: Value, size: Value) -> Value:
+    _, height, width, channels = op.sizes(x)
+    pixels = op.reshape(
+        op.cast(x, "float32"), op.Mul(op.size(x, 0), op.Mul(height, width)), channels
+    )
+    taps, inside = [], op.value(True)
+    for axis, old in enumerate((height, width)):
+        new, last = op.Gather(size, axis), op.cast(op.Sub(old, 1), "float32")
+        start, stop = (op.cut(boxes, 1, index, index + 1) for index in (axis, axis + 2))
+        step = op.Div(op.Mul(op.Sub(stop, start), last), op.cast(op.Sub(new, 1), "float32"))
+        at = op.Add(op.Mul(start, last), op.Mul(op.count(new, "float32"), step))
+        at = op.Where(op.Greater(new, 1), at, op.Mul(op.Mul(op.Add(start, stop), 0.5), last))
+        at = op.Unsqueeze(at, [2 - axis, 3])
+        fits = op.And(op.GreaterOrEqual(at, 0), op.LessOrEqual(at, last))
+        inside = op.And(inside, fits)
+        taps.append(op.Where(fits, at, 0))
+    starts = op.Unsqueeze(op.Mul(op.cast(images, "int64"), op.Mul(height, width)), [1, 2, 3])
+
+    def read(row: Value, column: Value) -> Value:
+        place = op.Add(op.Mul(op.cast(row, "int64"), width), op.cast(column, "int64"))
+        return op.Gather(pixels, op.Squeeze(op.Add(starts, place), [3]))
+
+    def blend(at: Value, fetch: Callable[[Value], Value]) -> Value:
+        low, high = fetch(op.Floor(at)), fetch(op.Ceil(at))
+        return op.Add(low, op.Mul(op.Sub(high, low), op.Sub(at, op.Floor(at))))
+
+    if node.attrs["method"] == "nearest":  # Halves round up.
+        y = read(*(op.Floor(op.Add(at, 0.5)) for at in taps))
+    else:
+        y = blend(taps[0], lambda row: blend(taps[1], lambda column: read(row, column)))
+    return op.Where(inside, y, node.attrs["extrapolation_value"])
 
 
 def _folded(op: Builder, at: Value, size: Value, mode: str) -> Value:
@@ -106,21 +160,3 @@ def _warp(op: Builder, node: Op, x: Value, transforms: Value, size: Value, fill:
     for (row, down), (column, across) in itertools.product(*sides):
         total = op.Add(total, op.Mul(read(row, column), op.Unsqueeze(op.Mul(down, across), [3])))
     return op.cast(op.Where(op.Unsqueeze(op.Equal(depth, 0), [3]), fill, total), dtype)
-
-
-@handles("NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5")
-def _suppress(op: Builder, node: Op, boxes: Value, scores: Value, *limits: Value) -> list[Value]:
-    settings = [*limits, *map(op.value, (-np.inf, 0.0)[len(limits) - 2 :])]
-    most, overlap, least, softness = settings
-    if scalar(softness) != 0:
-        raise NotImplementedError("it is soft non-max suppression")
-    batched = op.Unsqueeze(boxes, [0]), op.Unsqueeze(scores, [0, 1])
-    found = op.NonMaxSuppression(
-        *batched, op.vector(most), *(op.reshape(x, 1) for x in (overlap, least))
-    )
-    places = op.Gather(found, 2, axis=1)
-    results = [op.cast(places, "int32"), op.Gather(scores, places)][: 1 + node.type.endswith("5")]
-    if node.attrs.get("pad_to_max_output_size"):
-        missing = op.Sub(op.cast(most, "int64"), op.size(places, 0))
-        results = [op.Pad(y, op.vector(0, missing)) for y in results]
-    return [*results, op.cast(op.size(places, 0), "int32")][: len(node.outputs)]

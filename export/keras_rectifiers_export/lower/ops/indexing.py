@@ -1,9 +1,6 @@
-"""Ops that read, write or count by index."""
-
-from typing import Any
+"""Ops that read or search by index."""
 
 import onnx_ir as ir
-import tensorflow as tf
 
 from ...capture.record import Op
 from ...graph import shapes
@@ -19,11 +16,9 @@ def _gather(op: Builder, node: Op, x: Value, indices: Value, axis: Value) -> Val
     return _take(op, x, indices, ints(axis)[0] % len(dims(x)), node.attrs["batch_dims"])
 
 
-@handles("ResourceGather")
-def _gather_from_variable(op: Builder, node: Op, handle: Any, indices: Value) -> Value:
-    table = tf.raw_ops.ReadVariableOp(resource=handle, dtype=node.attrs["dtype"])
-    batch = node.attrs["batch_dims"]
-    return _take(op, op.value(table.numpy()), indices, batch, batch)
+@handles("Gather")
+def _gather_rows(op: Builder, node: Op, x: Value, indices: Value) -> Value:
+    return _take(op, x, indices, 0, 0)
 
 
 def _take(op: Builder, x: Value, indices: Value, axis: int, batch: int) -> Value:
@@ -48,18 +43,6 @@ def _gather_nd(op: Builder, node: Op, x: Value, indices: Value) -> Value:
     return op.GatherND(x, op.cast(indices, "int64"))
 
 
-@handles("TensorScatterUpdate TensorScatterAdd TensorScatterSub", widen=True)
-def _scatter_into(op: Builder, node: Op, x: Value, indices: Value, updates: Value) -> Value:
-    updates = op.Neg(updates) if node.type == "TensorScatterSub" else updates
-    reduction = "none" if node.type == "TensorScatterUpdate" else "add"
-    return op.ScatterND(x, op.cast(indices, "int64"), updates, reduction=reduction)
-
-
-@handles("ScatterNd")
-def _scatter(op: Builder, node: Op, indices: Value, updates: Value, shape: Value) -> Value:
-    return _scatter_into(op, node, op.fill(0, numpy_type(updates), shape), indices, updates)
-
-
 @handles("XlaDynamicUpdateSlice")
 def _update_slice(op: Builder, node: Op, x: Value, update: Value, start: Value) -> Value:
     """XLA moves a block that would stick out back inside."""
@@ -82,43 +65,35 @@ def _one_hot(op: Builder, node: Op, indices: Value, depth: Value, on: Value, off
     return op.cast(hot, on.dtype) if (scalar(on), scalar(off)) == (1, 0) else op.where(hot, on, off)
 
 
-@handles("DenseBincount Bincount")
-def _bincount(op: Builder, node: Op, x: Value, size: Value, weights: Value) -> Value:
-    x, size = op.cast(x, "int64"), op.cast(size, "int64")
-    binary = node.attrs.get("binary_output", False)
-    if dims(weights) == (0,) or binary:
-        weights = op.fill(1, numpy_type(weights), op.Shape(x))
-    if node.type == "Bincount":
-        x, weights = op.reshape(x, -1), op.reshape(weights, -1)
-    # One more bin takes what is out of range.
-    places = op.Where(op.Or(op.Less(x, 0), op.Greater(x, size)), size, x)
-    bins = op.fill(0, numpy_type(weights), op.Shape(x, end=-1), op.Add(size, 1))
-    counts = op.ScatterElements(
-        bins, places, weights, axis=-1, reduction="none" if binary else "add"
-    )
-    return op.cut(counts, -1, 0, size)
+@handles("DynamicPartition")
+def _partition(op: Builder, node: Op, x: Value, parts: Value) -> list[Value]:
+    chosen = (_nonzero(op, node, op.Equal(parts, n)) for n in range(node.attrs["num_partitions"]))
+    return [op.GatherND(x, places) for places in chosen]
 
 
-@handles("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin")
-def _segments(op: Builder, node: Op, x: Value, ids: Value, count: Value) -> Value:
-    kind, dtype = node.type.removeprefix("UnsortedSegment"), node.attrs["T"]
-    op.require_opset(18 if kind in ("Max", "Min") else 17)
-    reduction, empty = {
-        "Sum": ("add", 0),
-        "Prod": ("mul", 1),
-        "Max": ("max", dtype.min),
-        "Min": ("min", dtype.max),
-    }[kind]
-    ids, count = op.cast(ids, "int64"), op.cast(count, "int64")
-    places = op.Unsqueeze(op.Where(op.Less(ids, 0), count, ids), [-1])  # Negative ids are dropped.
-    item = op.Shape(x, start=len(dims(ids)))
-    start = op.fill(empty, numpy_type(x), op.Add(count, 1), item)
-    return op.cut(op.ScatterND(start, places, x, reduction=reduction), 0, 0, count)
+@handles("ReverseSequence")
+def _reverse_sequence(op: Builder, node: Op, x: Value, lengths: Value) -> Value:
+    """onnxruntime 1.17's op leaves a row of length 0 unwritten."""
+    rank, rows, steps = len(dims(x)), node.attrs["batch_dim"], node.attrs["seq_dim"]
+    rows, steps = rows % rank, steps % rank
+    at = op.Unsqueeze(op.count(op.size(x, steps)), [a for a in range(rank) if a != steps])
+    ends = op.Unsqueeze(op.cast(lengths, "int64"), [a for a in range(rank) if a != rows])
+    places = op.Where(op.Less(at, ends), op.Sub(op.Sub(ends, 1), at), at)
+    return op.GatherElements(x, op.Expand(places, op.Shape(x)), axis=steps)
 
 
 @handles("Where")
 def _nonzero(op: Builder, node: Op, x: Value) -> Value:
     return op.transpose(op.NonZero(op.cast(x, "bool")), [1, 0])
+
+
+@handles("Unique UniqueWithCounts")
+def _unique(op: Builder, node: Op, x: Value) -> list[Value]:
+    """In the order in which they first come."""
+    wide = op.cast(x, "int64") if numpy_type(x).kind in "biu" else x  # The others have no kernel.
+    values, _, places, counts = op.node("Unique", [wide], {"sorted": 0}, 4)
+    rest = (op.cast(y, node.attrs["out_idx"].as_numpy_dtype) for y in (places, counts))
+    return [op.cast(values, x.dtype), *rest][: len(node.outputs)]
 
 
 @handles("LowerBound UpperBound", widen=True)

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from ...capture.record import Op
 from ...graph.builder import Builder
-from ...graph.values import dims, ints
+from ...graph.values import dims, ints, numpy_type
 from ..table import handles
 
 Value = ir.Value
@@ -32,7 +32,7 @@ def _band(op: Builder, node: Op, x: Value, below: Value, above: Value) -> Value:
     return op.And(inside, x) if x.dtype == ir.DataType.BOOL else op.where(inside, x, 0)
 
 
-@handles("MatrixDiagPartV3")
+@handles("MatrixDiagPartV2 MatrixDiagPartV3")
 def _diagonal(op: Builder, node: Op, x: Value, k: Value, padding: Value) -> Value:
     offset, (*batch, rows, columns) = _one_diagonal(k), op.sizes(x)
     top, left = max(-offset, 0), max(offset, 0)
@@ -41,6 +41,15 @@ def _diagonal(op: Builder, node: Op, x: Value, k: Value, padding: Value) -> Valu
         op.Mul(op.count(length), op.Add(columns, 1)), op.Add(op.Mul(columns, top), left)
     )
     return op.Gather(op.reshape(x, *batch, op.Mul(rows, columns)), places, axis=-1)
+
+
+@handles("MatrixDiag MatrixDiagPart")
+def _main_diagonal(op: Builder, node: Op, x: Value) -> Value:
+    """TensorFlow 1's forms."""
+    zero, any_size = op.value(0, numpy_type(x)), op.value(-1)
+    if node.type == "MatrixDiagPart":
+        return _diagonal(op, node, x, op.value(0), zero)
+    return _from_diagonal(op, node, x, op.value(0), any_size, any_size, zero)
 
 
 @handles("MatrixSetDiagV3")
@@ -52,7 +61,7 @@ def _set_diagonal(op: Builder, node: Op, x: Value, diagonal: Value, k: Value) ->
     return op.where(op.Equal(_offsets(op, rows, columns), offset), by_column, x)
 
 
-@handles("MatrixDiagV3")
+@handles("MatrixDiagV2 MatrixDiagV3")
 def _from_diagonal(op: Builder, node: Op, diagonal: Value, k: Value, *rest: Value) -> Value:
     offset, length, (*wanted, padding) = _one_diagonal(k), op.size(diagonal, -1), rest
     least = [op.Add(length, max(-offset, 0)), op.Add(length, max(offset, 0))]

@@ -10,6 +10,7 @@ from ...capture.record import Op
 from ...graph.builder import Builder
 from ...graph.values import dims, numpy_type
 from ..table import handles
+from .reductions import total
 
 Value = ir.Value
 
@@ -70,7 +71,7 @@ def _comes_later(left: str, right: str, result: str) -> bool:
 
 def _summed(op: Builder, x: Value, term: str, wanted: str) -> tuple[Value, str]:
     axes = [axis for axis, c in enumerate(term) if c not in wanted]
-    return op.reduce("Sum", x, axes) if axes else x, "".join(c for c in term if c in wanted)
+    return total(op, x, axes) if axes else x, "".join(c for c in term if c in wanted)
 
 
 def _spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...capture.record import Op
+from ...graph import shapes
 from ...graph.builder import Builder
 from ...graph.values import dims, ints, numpy_type
 from ..table import handles
@@ -24,8 +25,12 @@ def _reduce(op: Builder, node: Op, x: Value, along: Value) -> Value:
         flags = op.cast(x if node.type == "Any" else op.Not(x), "int32")
         found = op.Greater(op.reduce("Sum", flags, axes, keep), 0)
         return found if node.type == "Any" else op.Not(found)
-    if node.type in ("Sum", "Mean", "Prod") and not _is_float(x) and len(dims(x)) > 1:
+    # A product of sizes is far too small to lose a digit, and keeps its symbols this way.
+    is_size = node.type == "Prod" and None not in (shapes.contents(x) or [None])
+    if node.type in ("Sum", "Mean", "Prod") and not _is_float(x) and not is_size:
         return _exactly(op, node.type, x, axes, keep)
+    if node.type == "Mean":
+        return mean(op, x, axes, keep)
     if node.type in ("Max", "Min") and x.dtype == ir.DataType.INT64:
         return _ranked(op, node.type == "Max", x, axes, keep)
     result = op.reduce(node.type, x, axes, keep)
@@ -35,6 +40,26 @@ def _reduce(op: Builder, node: Op, x: Value, along: Value) -> Value:
     return result
 
 
+def total(op: Builder, x: Value, axes: list[int]) -> Value:
+    return op.reduce("Sum", x, axes) if _is_float(x) else _exactly(op, "Sum", x, axes, False)
+
+
+def mean(op: Builder, x: Value, axes: list[int], keep: bool) -> Value:
+    """The mean of nothing is NaN in TensorFlow, and 0 in onnxruntime."""
+    result = op.reduce("Mean", x, axes, keep)
+    for axis in axes:
+        if not op.is_positive(x, axis):
+            count = op.cast(op.size(x, axis), "float32")
+            result = op.Mul(result, op.cast(op.Div(count, count), x.dtype))
+    return result
+
+
+def largest(op: Builder, vector: Value, if_empty: int) -> Value:
+    """Of an int64 vector whose elements are no less than `if_empty`."""
+    ranked, _ = op.node("TopK", [_led_by(op, if_empty, vector, 0), [1]], {}, 2)
+    return op.Squeeze(ranked, [0])
+
+
 def _exactly(op: Builder, kind: str, x: Value, axes: list[int], keep: bool) -> Value:
     """onnxruntime reduces integers in float64, which neither wraps nor holds every int64."""
     count = op.value(1)
@@ -42,15 +67,15 @@ def _exactly(op: Builder, kind: str, x: Value, axes: list[int], keep: bool) -> V
         count = op.Mul(count, op.size(x, axis))
         x = _led_by(op, kind == "Prod", x, axis)
         x = op.cut(_products(op, x, axis) if kind == "Prod" else op.CumSum(x, axis), axis, -1)
-    x = op.Div(x, op.cast(count, x.dtype)) if kind == "Mean" else x
+    x = op.Div(x, op.cast(op.Max(count, 1), x.dtype)) if kind == "Mean" else x
     return x if keep else op.Squeeze(x, axes)
 
 
-def _ranked(op: Builder, largest: bool, x: Value, axes: list[int], keep: bool) -> Value:
+def _ranked(op: Builder, is_max: bool, x: Value, axes: list[int], keep: bool) -> Value:
     """onnxruntime 1.23's ReduceMax misreads the low half of an int64."""
     for axis in axes:
-        x = _led_by(op, -(2**63) if largest else 2**63 - 1, x, axis)
-        x, _ = op.node("TopK", [x, [1]], {"axis": axis, "largest": int(largest)}, 2)
+        x = _led_by(op, -(2**63) if is_max else 2**63 - 1, x, axis)
+        x, _ = op.node("TopK", [x, [1]], {"axis": axis, "largest": int(is_max)}, 2)
     return x if keep else op.Squeeze(x, axes)
 
 
@@ -68,8 +93,7 @@ def _position(op: Builder, node: Op, x: Value, axis: Value) -> Value:
         worst = limit.min if node.type == "ArgMax" else limit.max
         x = op.Where(op.Greater(x, worst) if node.type == "ArgMax" else op.Less(x, worst), x, worst)
     elif x.dtype != ir.DataType.INT32:  # Older runtimes have no kernel for it.
-        largest = int(node.type == "ArgMax")
-        settings = {"axis": ints(axis)[0], "largest": largest}
+        settings = {"axis": ints(axis)[0], "largest": int(node.type == "ArgMax")}
         _, places = op.node("TopK", [op.cast(x, "int64"), [1]], settings, 2)
         return op.cast(op.Squeeze(places, ints(axis)), node.attrs["output_type"].as_numpy_dtype)
     found = op.node(node.type, [x], {"axis": ints(axis)[0], "keepdims": 0})[0]

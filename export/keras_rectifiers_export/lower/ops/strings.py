@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...capture.domains import table_of
 from ...capture.record import Op
 from ...graph import shapes
 from ...graph.builder import Builder, data_type
 from ...graph.values import constant, dims
+from ...inputs.domains import table_of
 from ..table import handles
 
 Value = ir.Value
@@ -24,6 +24,9 @@ def look_up(op: Builder, x: Value, keys: np.ndarray, values: np.ndarray, default
 
     if not keys.size:
         return op.fill(default, values.dtype, op.Shape(x))
+    if values.dtype == np.float64:  # The op holds floats in float32.
+        places = look_up(op, x, keys, np.arange(len(keys)), len(keys))
+        return op.Gather(np.append(values, default), places)
     (_, known), (kind, results) = attributes("keys", keys), attributes("values", values)
     settings = {known.name: known, results.name: results, f"default_{kind}": _decoded(default)}
     x = op.cast(x, "int64") if keys.dtype.kind == "i" else x
@@ -65,7 +68,20 @@ def _change_case(op: Builder, node: Op, x: Value) -> Value:
     # The C locale is on every machine, and like TensorFlow it changes ASCII letters only.
     action = node.type.removeprefix("String").upper()
     settings = {"case_change_action": action, "is_case_sensitive": 1, "locale": "C"}
-    return op.reshape(op.StringNormalizer(op.reshape(x, -1), **settings), op.Shape(x))
+    texts = op.Concat(np.array(["."]), op.reshape(x, -1), axis=0)  # It takes no empty tensor.
+    return op.reshape(op.cut(op.StringNormalizer(texts, **settings), 0, 1), op.Shape(x))
+
+
+@handles("AsString")
+def _to_text(op: Builder, node: Op, x: Value) -> Value:
+    if not node.inputs[0].dtype.is_integer or node.attrs["width"] > 0:
+        raise NotImplementedError("only integers can be written as text, and with no padding")
+    return op.cast(x, object)
+
+
+@handles("StringToNumber")
+def _to_number(op: Builder, node: Op, x: Value) -> Value:
+    return op.cast(x, node.attrs["out_type"].as_numpy_dtype)
 
 
 @handles("StringJoin")

@@ -1,10 +1,9 @@
 """The names, shapes and dtypes that a model takes, and the names of what it returns."""
 
 import dataclasses
-import itertools
 import keyword
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,20 +11,19 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_rectifiers import inspection
-
+from ..capture.sources import Source
 from ..errors import UsageError
 from ..report import TensorInfo
-from . import matching, samples
-
-BATCH = "batch"
+from . import axes, matching, samples
+from .samples import Arrays, Sample
 
 
 @dataclass(frozen=True)
 class Signature:
     """A model's inputs, flattened. `structure` is what `pack` nests them into.
 
-    `raw` says that they go through a keras-hub task's preprocessor first.
+    Each dynamic axis has a name of its own. `raw` says that the inputs go through a keras-hub
+    task's preprocessor first.
     """
 
     structure: Any
@@ -41,98 +39,80 @@ class Signature:
         return tree.pack_sequence_as(self.structure, list(flat))
 
 
-# Batches with one array per input. They differ in shape only if a dataset's batches did.
-Sample = list[list[np.ndarray]]
-
-
-def resolve(model: Any, sample: Any, given: Any) -> tuple[Signature, Sample | None]:
+def resolve(source: Source, sample: Any, given: Any) -> tuple[Signature, Sample | None]:
     """The signature, from `given`, the model or the sample, and the sample fitted to it."""
-    read = None if sample is None else samples.read(sample)
-    items: Iterator[samples.Arrays]
+    if sample is None:
+        return _signature(source, [], given), None
+    read = samples.read(sample)
     if isinstance(read, samples.Batches):
-        one_input = len(tree.flatten(_declared_inputs(model) if given is None else given)) == 1
-        items = (_without_labels(one_input, batch) for batch in read.items)
+        one_input = len(tree.flatten(source.declared if given is None else given)) == 1
+        batches = (_without_labels(one_input, batch) for batch in read.items)
+        found, is_partial = samples.up_to_the_limit(batches)
     else:
-        items = iter([] if read is None else [read])
-    found = next(items, None)
-    if sample is not None and found is None:
+        found, is_partial = [read], False
+    if not found:
         raise UsageError("The sample holds no batches. A generator can only be read once.")
-    signature = _signature(model, found, given)
-    if found is None:
-        return signature, None
-    alias = {}
-    if (declared := _declared_inputs(model)) is not None and not signature.raw:
+    signature, alias = _signature(source, found, given), {}
+    if source.declared is not None and not signature.raw:
         # A dict of inputs has two sets of names: its keys, and those of its Input layers.
-        pairs = zip(tree.flatten(declared), signature.inputs, strict=True)
-        given_names = found if isinstance(found, dict) else ()
-        alias = {_own_name(x): spec.name for x, spec in pairs if spec.name not in given_names}
-    by_shape: dict[Any, list[list[np.ndarray]]] = {}
-    examples = size = 0
-    for item in itertools.chain([found], items):
+        pairs = zip(tree.flatten(source.declared), signature.inputs, strict=True)
+        given_names = found[0] if isinstance(found[0], dict) else ()
+        alias = {x.name: spec.name for x, spec in pairs if spec.name not in given_names}
+    by_shape: dict[object, list[list[np.ndarray]]] = {}
+    for number, item in enumerate(found):
         if isinstance(item, dict):
             item = type(item)({alias.get(name, name): array for name, array in item.items()})
         arrays = matching.assign(item, signature.inputs, signature.ordered)
-        by_shape.setdefault(tuple(a.shape[1:] for a in arrays), []).append(arrays)
-        examples, size = examples + len(arrays[0]), size + sum(a.nbytes for a in arrays)
-        if examples >= samples.MOST_EXAMPLES or size >= samples.MOST_BYTES:
-            break
-    return signature, [
+        key = tuple((array.shape[1:], array.dtype) for array in arrays)
+        by_shape.setdefault(key if samples.has_equal_rows(arrays) else number, []).append(arrays)
+    groups = [
         group[0] if len(group) == 1 else [np.concatenate(a) for a in zip(*group, strict=True)]
         for group in by_shape.values()
     ]
+    return signature, Sample(groups, is_partial)
 
 
-def resized(model: Any, sample: Any, sizes: Mapping[str, tuple[int | None, ...]]) -> Any:
+def resized(source: Source, sample: Any, sizes: Mapping[str, tuple[int | None, ...]]) -> Any:
     """An input_signature that is the model's own but for these inputs. "" names the only one."""
-    own, _ = resolve(model, sample, None)
+    own, _ = resolve(source, sample, None)
     shapes = {x.name: tuple(n if isinstance(n, int) else None for n in x.shape) for x in own.inputs}
     for name, shape in sizes.items():
         name = name or (own.inputs[0].name if len(shapes) == 1 else "")
         if len(shapes.get(name, ())) != len(shape):
             raise UsageError(
                 f"--input needs the name of an input and a size for each of its axes, the batch "
-                f"first. The model takes {', '.join(map(str, own.inputs))}."
+                f"first. The model takes {axes.listed(own.inputs)}."
             )
         shapes[name] = shape
     specs = [keras.InputSpec(x.dtype, shapes[x.name], name=x.name) for x in own.inputs]
     return [own.pack(specs)]
 
 
-def _without_labels(one_input: bool, batch: Any) -> samples.Arrays:
+def _without_labels(one_input: bool, batch: Any) -> Arrays:
     """Keras reads a dataset's tuple as inputs, labels and weights."""
     nested = isinstance(batch, tuple) and batch and isinstance(batch[0], tuple | list)
     labelled = isinstance(batch, tuple) and 0 < len(batch) <= 3 and one_input
     return samples.arrays_in(batch[0] if nested or labelled else batch)
 
 
-def _signature(model: Any, found: samples.Arrays | None, given: Any) -> Signature:
-    declared = _declared_inputs(model)
-    if has_preprocessor(model):
-        raw = _before_preprocessor(model, declared, found, given)
-        if raw is not None:
-            return dataclasses.replace(raw, raw=True)
+def _signature(source: Source, found: Sequence[Arrays], given: Any) -> Signature:
+    if source.preprocessor is not None and (raw := _before_preprocessor(source, found, given)):
+        return dataclasses.replace(raw, raw=True)
     if given is not None:
-        return _from_specs(given, declared)
-    if declared is not None:
-        # A Sequential that was built by calling it records that call's batch size as fixed.
-        return _describe(declared, free_batch=isinstance(model, keras.Sequential))
-    if found is not None:
-        return _from_sample(model, found)
+        return _from_specs(given, source.declared)
+    if source.declared is not None:
+        return _describe(source.declared, free_batch=source.has_incidental_batch)
+    if found:
+        return _from_sample(found, source.built_shapes, source.is_float64)
     raise UsageError(
-        f"The model {model.name!r} doesn't declare its inputs, as subclassed models don't. "
+        f"The model {source.name!r} doesn't declare its inputs, as subclassed models don't. "
         "Give a sample (--sample on the command line) or an input_signature."
     )
 
 
-def has_preprocessor(model: Any) -> bool:
-    """Whether this is a keras-hub task whose `predict` prepares its inputs first."""
-    return getattr(model, "preprocessor", None) is not None and hasattr(model, "preprocess_samples")
-
-
-def _before_preprocessor(
-    model: Any, declared: Any, found: samples.Arrays | None, given: Any
-) -> Signature | None:
+def _before_preprocessor(source: Source, found: Sequence[Arrays], given: Any) -> Signature | None:
     """What a keras-hub task's `predict` takes, or None if the caller means to start after that."""
+    declared, first = source.declared, next(iter(found), None)
     own = _describe(declared).inputs
     takes_images = len(own) == 1 and len(own[0].shape) == 4
     if given is not None:
@@ -141,46 +121,30 @@ def _before_preprocessor(
         if takes_images or is_text or len(specs) != len(own):
             return _from_specs(given, declared if takes_images else None)
         return None
-    arrays = list(found.values() if isinstance(found, dict) else found or ())
+    arrays = list(first.values() if isinstance(first, dict) else first or ())
     if takes_images:
-        converter = getattr(model.preprocessor, "image_converter", model.preprocessor)
+        converter = getattr(source.preprocessor, "image_converter", source.preprocessor)
         name, shape = own[0].name, own[0].shape
         if getattr(converter, "image_size", None) is not None:
             axes = (2, 3) if converter.data_format == "channels_first" else (1, 2)
             shape = tuple(f"{name}_{a}" if a in axes else n for a, n in enumerate(shape))
         is_bytes = any(array.dtype == np.uint8 and array.ndim > 2 for array in arrays)
         return Signature(0, [TensorInfo(name, shape, "uint8" if is_bytes else own[0].dtype)])
-    if found is None or arrays[0].dtype == object:
-        return Signature(0, [TensorInfo("text", (BATCH,), "string")])
+    if first is None or arrays[0].dtype == object:
+        return Signature(0, [TensorInfo("text", ("text_0",), "string")])
     try:
-        matching.assign(found, own, not isinstance(declared, Mapping))
+        matching.assign(first, own, not isinstance(declared, Mapping))
     except UsageError:
-        return _from_sample(model, found, {})
+        return _from_sample(found, None, source.is_float64)
     return None
 
 
-def output_names(model: Any, outputs: Any, signature: Signature) -> list[str]:
+def output_names(source: Source, outputs: Any, signature: Signature) -> list[str]:
     """A name for each flattened output: its dict key, else the name of the layer it comes from."""
     names = _names_by_position(outputs, "output")
-    if not isinstance(outputs, Mapping):
-        own = [model.layers[-1].name] if isinstance(model, keras.Sequential) else []
-        own = own or list(getattr(model, "output_names", []))
-        names = own if len(own) == len(names) else names
+    if not isinstance(outputs, Mapping) and len(source.output_names) == len(names):
+        names = list(source.output_names)
     return _unique(names, taken=[spec.name for spec in signature.inputs])
-
-
-def _declared_inputs(model: Any) -> Any:
-    if isinstance(model, keras.Sequential):
-        inputs = getattr(model, "inputs", None)
-        return inputs[0] if inputs and len(inputs) == 1 else inputs
-    return model.input if isinstance(model, keras.Function) else None
-
-
-def _own_name(tensor: Any) -> str:
-    if not keras.backend.is_keras_tensor(tensor):
-        return tensor.name
-    # An unnamed Input's tensor is renamed by saving and loading, and its layer is not.
-    return keras.Function(tensor, tensor, name="input").operations[0].name
 
 
 def _describe(tensors: Any, *, free_batch: bool = False, names: Any = None) -> Signature:
@@ -188,14 +152,14 @@ def _describe(tensors: Any, *, free_batch: bool = False, names: Any = None) -> S
     if names is None:
         names = _names_by_position(tensors, "input")
         if not isinstance(tensors, Mapping):
-            names = [_own_name(t) or n for t, n in zip(flat, names, strict=True)]
+            names = [t.name or n for t, n in zip(flat, names, strict=True)]
     inputs = []
     for name, tensor in zip(_unique(names), flat, strict=True):
         shape = [f"{name}_{axis}" if n is None else n for axis, n in enumerate(tensor.shape)]
         if not shape:
             raise UsageError(f"The input {name!r} has no batch axis, and every input needs one.")
-        if free_batch or tensor.shape[0] is None:
-            shape[0] = BATCH
+        if free_batch:
+            shape[0] = f"{name}_0"
         dtype = tensor.dtype
         dtype = dtype if dtype == "any" else keras.backend.standardize_dtype(dtype)
         inputs.append(TensorInfo(name, tuple(shape), dtype))
@@ -214,7 +178,7 @@ def _from_specs(specs: Any, declared: Any) -> Signature:
         )
     own = None if declared is None else _describe(declared).inputs
     if own and len(own) != len(flat):
-        expected = ", ".join(map(str, own))
+        expected = axes.listed(own)
         raise UsageError(f"input_signature has {len(flat)} inputs; the model takes {expected}.")
     defaults = own or [TensorInfo(n, (), "float32") for n in _names_by_position(specs, "input")]
     pairs = list(zip(flat, defaults, strict=True))
@@ -223,26 +187,20 @@ def _from_specs(specs: Any, declared: Any) -> Signature:
     return _describe(tree.pack_sequence_as(specs, tensors), names=names)
 
 
-def _from_sample(model: Any, found: Any, built: Any = None) -> Signature:
-    # Keras remembers the shapes, not the dtypes, that a subclassed model was built with.
-    built = (model.get_build_config() or {}) if built is None else built
-    shapes = built.get("input_shape")
+def _from_sample(found: Sequence[Arrays], shapes: Any, wide: bool) -> Signature:
+    """`shapes` are those that the model was built with. Keras doesn't remember the dtypes."""
     if shapes is None:
-        found = dict(found) if isinstance(found, dict) else found
-        single = len(found) == 1 and isinstance(found, list)
-        shapes = tree.map_structure(np.shape, found[0] if single else found)
+        first: Any = dict(found[0]) if isinstance(found[0], dict) else found[0]
+        single = len(first) == 1 and isinstance(first, list)
+        shapes = tree.map_structure(np.shape, first[0] if single else first)
     loose = _describe(_open_shapes(shapes))
-    arrays = matching.assign(found, loose.inputs, loose.ordered)
-    layers = (model, *inspection.walk(model).values())
-    wide = any(layer.compute_dtype == "float64" for layer in layers)
-    inputs = [
-        dataclasses.replace(
-            spec,
-            shape=(BATCH, *array.shape[1:]),
-            dtype=_serving_dtype(array, wide),
-        )
-        for spec, array in zip(loose.inputs, arrays, strict=True)
-    ]
+    batches = [matching.assign(item, loose.inputs, loose.ordered) for item in found]
+    inputs = []
+    for spec, *arrays in zip(loose.inputs, *batches, strict=True):
+        by_axis = zip(spec.shape, zip(*(array.shape for array in arrays), strict=True), strict=True)
+        shape = [sizes[0] if len(set(sizes)) == 1 and sizes[0] else free for free, sizes in by_axis]
+        dtype = _serving_dtype(np.result_type(*arrays[:32]), wide)
+        inputs.append(TensorInfo(spec.name, (spec.shape[0], *shape[1:]), dtype))
     return Signature(loose.structure, inputs)
 
 
@@ -255,13 +213,11 @@ def _open_shapes(shapes: Any) -> Any:
     return TensorInfo("", (None,) * len(shapes), "any")
 
 
-def _serving_dtype(array: np.ndarray, wide: bool) -> str:
-    """The dtype for an undeclared input, whichever of NumPy's the sample was saved in."""
-    if array.dtype.kind == "f" or array.dtype == np.uint8:
+def _serving_dtype(own: np.dtype, wide: bool) -> str:
+    """The dtype for an undeclared input. `predict` casts floats, and hands on all else as it is."""
+    if own.kind == "f":
         return "float64" if wide else "float32"
-    if array.dtype.kind in "iu":
-        return "int32" if np.array_equal(array.astype("int32"), array) else "int64"
-    return "string" if array.dtype == object else array.dtype.name
+    return "string" if own.kind == "O" else own.name
 
 
 def _names_by_position(structure: Any, stem: str) -> list[str]:

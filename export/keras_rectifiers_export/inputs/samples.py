@@ -6,7 +6,7 @@ import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,28 @@ MOST_EXAMPLES = 2048
 MOST_BYTES = 2**28
 
 Arrays = dict[str, np.ndarray] | list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The user's examples, in their own dtypes.
+
+    Attributes:
+        groups: One array per input in each. A dataset's batches of one shape are one group.
+        is_partial: Whether reading stopped before the end of a dataset.
+    """
+
+    groups: list[list[np.ndarray]]
+    is_partial: bool = False
+
+    @property
+    def examples(self) -> int:
+        return sum(len(arrays[0]) for arrays in self.groups)
+
+
+def has_equal_rows(arrays: Sequence[np.ndarray]) -> bool:
+    """Whether the arrays can be cut into batches, or joined to others, as `predict` does."""
+    return len(set(map(len, arrays))) == 1
 
 
 class Table(dict[str, np.ndarray]):
@@ -47,6 +69,19 @@ def read(sample: Any) -> Arrays | Batches:
     if isinstance(sample, Iterable) and not in_memory:
         return Batches(iter(sample))
     return arrays_in(sample)
+
+
+def up_to_the_limit(batches: Iterator[Arrays]) -> tuple[list[Arrays], bool]:
+    """The first batches of a dataset, and whether there are more."""
+    found, examples, size = list[Arrays](), 0, 0
+    for batch in batches:
+        if examples >= MOST_EXAMPLES or size >= MOST_BYTES:
+            return found, True
+        arrays = list(batch.values() if isinstance(batch, dict) else batch)
+        found.append(batch)
+        examples += max([1, *(len(array) for array in arrays[:1] if array.ndim)])
+        size += sum(array.nbytes for array in arrays)
+    return found, False
 
 
 def arrays_in(data: Any) -> Arrays:

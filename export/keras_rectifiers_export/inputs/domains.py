@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .record import Graph, Op, Tensor
-from .small_values import MOVES
+from ..capture.record import MOVES, Graph, Op, Tensor
 
 _COMPARISONS = {"Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"}
 _LIMITS = {"ClipByValue", "Maximum", "Minimum", "LowerBound", "UpperBound"}
@@ -78,7 +77,7 @@ def _follow(start: Tensor, readers: dict[Tensor, list[Op]], known: dict[Tensor, 
                 for values in [op.attrs["boundaries"]] if op.type == "Bucketize" else numbers:
                     domain.constants |= {(float(c) - shift) / scale for c in values[:256]}
                 onward = (scale, shift) if op.type in _LIMITS else None
-            elif op.type in ("GatherV2", "ResourceGather") and x is op.inputs[1]:
+            elif op.type == "GatherV2" and x is op.inputs[1]:
                 domain.rows |= _rows(op, known, shift) if scale == 1 else set()
                 domain.takes_too_large, onward = False, None
             elif op.type in ("OneHot", "DenseBincount") and x is op.inputs[0]:
@@ -108,7 +107,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _rows(op: Op, known: dict[Tensor, Any], shift: float) -> set[int]:
-    axis = _value(op.inputs[2], known) if op.type == "GatherV2" else None
+    axis = _value(op.inputs[2], known)
     size = None if axis is None or not op.inputs[0].shape else op.inputs[0].shape[int(axis)]
     return {int(size - shift)} if size and size > shift else set()
 

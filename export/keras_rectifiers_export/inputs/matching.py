@@ -7,6 +7,7 @@ import numpy as np
 
 from ..errors import UsageError
 from ..report import TensorInfo
+from .axes import listed
 from .samples import Arrays, Table
 
 _LABEL_NAME = re.compile(r"(y|labels?|targets?)(_.*)?|.*_(y|labels?|targets?)", re.IGNORECASE)
@@ -15,7 +16,7 @@ _LABEL_NAME = re.compile(r"(y|labels?|targets?)(_.*)?|.*_(y|labels?|targets?)", 
 def assign(found: Arrays, inputs: Sequence[TensorInfo], ordered: bool) -> list[np.ndarray]:
     """One batched array per input. `ordered` says that the model takes its inputs by position.
 
-    An input whose dtype is "any" keeps the dtype of its array.
+    Each keeps its own dtype. That of its input, unless it is "any", can hold all its values.
     """
     if isinstance(found, Table):
         found = _columns(found, inputs)
@@ -25,7 +26,7 @@ def assign(found: Arrays, inputs: Sequence[TensorInfo], ordered: bool) -> list[n
     def refuse(reason: str) -> UsageError:
         have = ", ".join(str(TensorInfo(n, a.shape, a.dtype.name)) for n, a in arrays.items())
         return UsageError(
-            f"The sample {reason}. Expected: {', '.join(map(str, inputs))}. "
+            f"The sample {reason}. Expected: {listed(inputs)}. "
             f"Found: {have or 'no arrays'}. Give one array per input, under the input's name."
         )
 
@@ -47,9 +48,7 @@ def assign(found: Arrays, inputs: Sequence[TensorInfo], ordered: bool) -> list[n
         if batch is None:
             raise refuse(f"has no array with the shape and values for the input {spec.name!r}")
         batches.append(batch)
-    if len({len(batch) for batch in batches}) > 1:
-        raise refuse("has a different number of examples for each input")
-    if not all(batch.size for batch in batches):
+    if not any(map(len, batches)):
         raise refuse("is empty")
     return batches
 
@@ -67,7 +66,7 @@ def _columns(table: Table, inputs: Sequence[TensorInfo]) -> Arrays:
             return [columns[0] if len(inputs[0].shape) == len(table) == 1 else np.stack(columns, 1)]
     raise UsageError(
         f"The sample has no column named {' or '.join(map(repr, lacking))}. Expected: "
-        f"{', '.join(map(str, inputs))}. Found: {', '.join(table) or 'no columns'}. Name each "
+        f"{listed(inputs)}. Found: {', '.join(table) or 'no columns'}. Name each "
         "column after its input, or select exactly the columns that a single input takes."
     )
 
@@ -108,7 +107,7 @@ def _narrow(choices: list[list[str]], order: list[str] | None) -> list[list[str]
 
 
 def _fit(array: np.ndarray, spec: TensorInfo) -> np.ndarray | None:
-    """`array` in the shape and dtype of `spec`, or None if that would change its meaning."""
+    """`array` in the shape of `spec`, or None if that or its dtype would change its meaning."""
     readings = [array, array[None]]
     if spec.shape[-1] == 1:  # Keras adds a missing last axis of size 1 too.
         readings += [array[..., None], array[None, ..., None]]
@@ -117,24 +116,22 @@ def _fit(array: np.ndarray, spec: TensorInfo) -> np.ndarray | None:
             size == wanted or not isinstance(wanted, int)
             for size, wanted in zip(batch.shape[1:], spec.shape[1:], strict=True)
         ):
-            return _convert(batch, spec.dtype)
+            is_blank = batch.dtype.kind == "f" and spec.dtype == "string" and np.isnan(batch).all()
+            if is_blank:  # pandas reads a column of blanks as numbers.
+                return np.full(batch.shape, "", object)
+            return batch if _holds(spec.dtype, batch) else None
     return None
 
 
-def _convert(array: np.ndarray, dtype: str) -> np.ndarray | None:
+def _holds(dtype: str, array: np.ndarray) -> bool:
     if array.dtype.kind in "cmMV":
-        return None
-    if dtype == "string" and array.dtype.kind == "f" and np.isnan(array).all():
-        return np.full(array.shape, "", object)  # pandas reads a column of blanks as numbers.
-    is_text = array.dtype.kind == "O"
-    if dtype == "any" or (is_text and dtype == "string"):
-        return array
-    if is_text or dtype == "string":
-        return None
+        return False
+    if dtype in ("any", "string") or array.dtype.kind == "O":
+        return dtype == "any" or (dtype == "string") == (array.dtype.kind == "O")
+    if np.can_cast(array.dtype, dtype):
+        return True
     with np.errstate(all="ignore"):
-        converted = array.astype(dtype, copy=False)
-    if converted is array:
-        return array
+        converted = array.astype(dtype)
     if "float" in dtype:
-        return converted if np.array_equal(np.isinf(converted), np.isinf(array)) else None
-    return converted if np.array_equal(converted, array) else None
+        return np.array_equal(np.isinf(converted), np.isinf(array))
+    return np.array_equal(converted, array)

@@ -1,0 +1,44 @@
+"""Computing the tensors of a record that depend on no input."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from .record import Op, Tensor
+from .replay import run_op
+
+
+class Constants:
+    """Is told of the ops in running order, and computes a value only when it is asked for."""
+
+    def __init__(self, ops: Iterable[Op] = ()) -> None:
+        self._makers: dict[Tensor, Op] = {}
+        for op in ops:
+            self.note(op)
+
+    def note(self, op: Op) -> None:
+        is_pure = not op.bodies and not op.schema.is_stateful and "PyFunc" not in op.type
+        if is_pure and hasattr(tf.raw_ops, op.type) and all(map(self.knows, op.inputs)):
+            self._makers.update(dict.fromkeys(op.outputs, op))
+
+    def knows(self, tensor: Tensor) -> bool:
+        return tensor.value is not None or tensor in self._makers
+
+    def value_of(self, tensor: Tensor) -> Any:
+        """An eager tensor, or None if the value isn't known."""
+        values: dict[Tensor, Any] = {}
+        waiting = [tensor] if tensor in self._makers else []
+        while waiting:
+            op = self._makers[waiting[-1]]
+            if missing := [x for x in op.inputs if x.value is None and x not in values]:
+                waiting += missing
+                continue
+            try:
+                with tf.init_scope(), tf.device("CPU"):
+                    results = run_op(op, [values.get(x, x.value) for x in op.inputs])
+            except tf.errors.OpError:  # It is in a branch that is never taken.
+                return None
+            values.update(zip(op.outputs, results, strict=True))
+            waiting.pop()
+        return values.get(tensor, tensor.value)

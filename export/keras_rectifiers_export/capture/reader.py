@@ -1,0 +1,224 @@
+"""Turning a traced TensorFlow function into a record, with its calls inlined."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from . import grappler
+from .constants import Constants
+from .record import BRANCHES, LOOPS, Graph, Op, Tensor, constant_tensor, needed, slots_of
+from .variables import Variables
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_SCALAR_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
+_GATHERS = {"ResourceGather": "GatherV2", "ResourceGatherNd": "GatherNd"}
+
+
+class Reader:
+    """Reads one concrete function.
+
+    Attributes:
+        graph: The record.
+        tensors: The record's tensor for each of the function's own, by name.
+        variables: What the function reads from variables and writes to them.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        layer_of: Callable[[str], str | None],
+        start: Mapping[int, Tensor] | None = None,
+    ) -> None:
+        """`start` gives some variables other values than they have, as `Variables` describes."""
+        self._tf_graph, self._layer_of = function.graph, layer_of
+        definition = function.graph.as_graph_def(add_shapes=True)
+        self._library = {f.signature.name: f for f in definition.library.function}
+        self._constants, self._makers = Constants(), dict[Tensor, Op]()
+        self.variables = Variables(self._constants, start or {})
+        captures = function.graph.captures
+        self.tensors = {inner.name: constant_tensor(outer) for outer, inner in captures}
+        given = [x for x in function.inputs if x.name not in self.tensors]
+        self.tensors |= {
+            x.name: Tensor(x.dtype, None if x.shape.rank is None else tuple(x.shape)) for x in given
+        }
+        ops: list[Op] = []
+        nodes = [node for node in definition.node if f"{node.name}:0" not in self.tensors]
+        self._read(nodes, self.tensors, None, ops)
+        inputs = tuple(self.tensors[x.name] for x in given)
+        outputs = tuple(self.tensors[y.name] for y in function.outputs)
+        self.graph = Graph(inputs, needed(ops, outputs), outputs)
+
+    def _read(
+        self, nodes: Iterable[Any], tensors: dict[str, Tensor], outer: str | None, ops: list[Op]
+    ) -> None:
+        assertions: dict[str, Op] = {}
+        for node in _in_order(nodes):
+            schema = self._tf_graph.op_def_for_type(node.op)
+            attrs = _attributes(node, schema)
+            names = [name for name in node.input if name[0] != "^"]
+            controls = [name[1:] for name in node.input[len(names) :]]
+            slots = list(slots_of(schema.output_arg, attrs))
+            shapes = [tf.TensorShape(s) for s in node.attr["_output_shapes"].list.shape]
+            shapes = shapes or [tf.TensorShape(None)] * len(slots)
+            op = Op(
+                node.op,
+                tuple(tensors.get(name) or tensors[f"{name}:0"] for name in names),
+                tuple(
+                    Tensor(dtype, None if shape.rank is None else tuple(shape))
+                    for (_, _, dtype), shape in zip(slots, shapes, strict=True)
+                ),
+                attrs,
+                self._layer_of(node.name) or outer,
+                schema,
+                after=tuple(assertions[name] for name in controls if name in assertions),
+            )
+            outputs = self._take(op, ops)
+            if node.op == "Assert" or re.search(r"(^|/)AssertGuard$", node.name):
+                assertions[node.name] = op
+            elif node.op == "Identity" and names[0].split(":")[0] in assertions:
+                assertions[node.name] = assertions[names[0].split(":")[0]]
+            # A graph numbers an op's outputs, and a function names them.
+            for index, ((slot, number, _), tensor) in enumerate(zip(slots, outputs, strict=True)):
+                tensors[f"{node.name}:{index}"] = tensors[f"{node.name}:{slot}:{number}"] = tensor
+
+    def _take(self, op: Op, ops: list[Op]) -> Sequence[Tensor]:
+        """Add to `ops` whatever stands for this one in the record, and give its outputs."""
+        if op.type == "Const":
+            return [constant_tensor(op.attrs["value"])]
+        if op.type in ("Identity", "IdentityN") and all(x.value is not None for x in op.inputs):
+            return op.inputs
+        if op.type in _CALLS:
+            return self._call(op.attrs["f"], op.inputs, op.layer, ops)
+        if op.type in LOOPS:
+            return self._loop(op, ops)
+        if op.type in BRANCHES:
+            return self._branch(op, ops)
+        if op.type in ("ReadVariableOp", *_GATHERS) and op.inputs[0].value is not None:
+            value = self.variables.read(op.inputs[0].value, op.attrs["dtype"])
+            if op.type == "ReadVariableOp":
+                return [value]
+            op = self._gather_from(value, op)
+        elif self.variables.is_write(op):
+            self.variables.write(op)
+        elif rewrite := grappler.rewrite_of(op, self._makers, self._constants):
+            op = self._like(op, rewrite[0], [rewrite[1]])
+        ops.append(op)
+        self._makers.update(dict.fromkeys(op.outputs, op))
+        self._constants.note(op)
+        return op.outputs
+
+    def _like(self, op: Op, op_type: str, inputs: Sequence[Tensor], **attrs: Any) -> Op:
+        """Another op that gives the same outputs."""
+        schema = self._tf_graph.op_def_for_type(op_type)
+        attrs = {**op.attrs, **attrs}
+        return Op(op_type, tuple(inputs), op.outputs, attrs, op.layer, schema, after=op.after)
+
+    def _gather_from(self, table: Tensor, op: Op) -> Op:
+        axis = [constant_tensor(op.attrs["batch_dims"])] if "batch_dims" in op.attrs else []
+        inputs = [table, op.inputs[1], *axis]
+        return self._like(op, _GATHERS[op.type], inputs, Tparams=table.dtype, Taxis=tf.int32)
+
+    def _call(
+        self, name: str, arguments: Sequence[Tensor], layer: str | None, ops: list[Op]
+    ) -> list[Tensor]:
+        function = self._library[name]
+        names = (argument.name for argument in function.signature.input_arg)
+        tensors = dict(zip(names, arguments, strict=True))
+        self._read(function.node_def, tensors, layer, ops)
+        return [tensors[function.ret[result.name]] for result in function.signature.output_arg]
+
+    def _body(self, name: str, arguments: Sequence[Tensor], layer: str | None) -> Graph:
+        ops: list[Op] = []
+        with self.variables.conditionally():
+            outputs = self._call(name, arguments, layer, ops)
+        return Graph((), tuple(ops), tuple(outputs))
+
+    def _branch(self, op: Op, ops: list[Op]) -> Sequence[Tensor]:
+        names = op.attrs.get("branches") or (op.attrs["then_branch"], op.attrs["else_branch"])
+        # A draw that only training would make is no part of the model at inference.
+        if op.type.endswith("If") and self._is_never_true(op.inputs[0]):
+            return self._call(names[1], op.inputs[1:], op.layer, ops)
+        inputs = (*op.inputs, *self.variables.computed_values(op.inputs))
+        bodies = (self._body(name, op.inputs[1:], op.layer) for name in names)
+        graphs = tuple(Graph((), needed(body.ops, body.outputs), body.outputs) for body in bodies)
+        ops.append(Op(op.type, inputs, op.outputs, op.attrs, op.layer, None, graphs, op.after))
+        return op.outputs
+
+    def _is_never_true(self, flag: Tensor) -> bool:
+        if flag.value is not None and flag.dtype == tf.bool:
+            return flag.shape == () and not flag.value
+        maker = self._makers.get(flag)
+        if maker is None or flag.dtype != tf.bool:
+            return False
+        if maker.type == "All" and (parts := self._makers.get(maker.inputs[0])):
+            return parts.type == "Pack" and any(map(self._is_never_true, parts.inputs))
+        passes_on = maker.type in ("Identity", "LogicalAnd", "Squeeze")
+        return passes_on and any(map(self._is_never_true, maker.inputs))
+
+    def _loop(self, op: Op, ops: list[Op]) -> list[Tensor]:
+        """TensorFlow carries weights round a loop as state, which hides that they are constant."""
+        changing = _changing(self._library[op.attrs["body"]])
+        state = {i: Tensor(op.outputs[i].dtype, op.outputs[i].shape) for i in changing}
+        arguments = [state.get(index, tensor) for index, tensor in enumerate(op.inputs)]
+        fixed = [tensor for index, tensor in enumerate(op.inputs) if index not in state]
+        fixed += self.variables.computed_values(op.inputs)
+        bodies = []
+        for name, kept in ((op.attrs["cond"], [0]), (op.attrs["body"], changing)):
+            body = self._body(name, arguments, op.layer)
+            results = tuple(body.outputs[index] for index in kept)
+            bodies.append(Graph(tuple(state.values()), needed(body.ops, results), results))
+        first, last = ([tensors[i] for i in changing] for tensors in (op.inputs, op.outputs))
+        ops.append(Op(op.type, (*first, *fixed), tuple(last), {}, op.layer, None, tuple(bodies)))
+        return [op.outputs[index] if index in state else x for index, x in enumerate(op.inputs)]
+
+
+def _changing(body: Any) -> list[int]:
+    """The positions of the loop variables that the body doesn't hand back as they came."""
+    copies = {n.name: n.input[0] for n in body.node_def if n.op == "Identity"}
+    changing = []
+    pairs = zip(body.signature.input_arg, body.signature.output_arg, strict=True)
+    for index, (argument, result) in enumerate(pairs):
+        name = body.ret[result.name]
+        while name.split(":")[0] in copies:
+            name = copies[name.split(":")[0]]
+        if name != argument.name:
+            changing.append(index)
+    return changing
+
+
+def _in_order(nodes: Iterable[Any]) -> Iterator[Any]:
+    """Each node after those that it reads. A loaded function lists them in any order."""
+    waiting = {node.name: node for node in nodes}
+    stack = [(name, False) for name in reversed(waiting)]
+    opened: dict[str, Any] = {}
+    while stack:
+        name, ready = stack.pop()
+        if ready:
+            yield opened.pop(name)
+        elif name in waiting:
+            opened[name] = node = waiting.pop(name)
+            stack += [(name, True), *((n.lstrip("^").split(":")[0], False) for n in node.input)]
+
+
+def _attributes(node: Any, schema: Any) -> dict[str, Any]:
+    attrs = {}
+    for attribute in schema.attr:
+        value = node.attr.get(attribute.name, attribute.default_value)
+        kind = attribute.type.removeprefix("list(").removesuffix(")")
+        name = _SCALAR_FIELDS.get(kind, kind)
+        if kind == attribute.type:
+            attrs[attribute.name] = _decode(kind, getattr(value, name))
+        else:
+            attrs[attribute.name] = [_decode(kind, item) for item in getattr(value.list, name)]
+    return attrs
+
+
+def _decode(kind: str, item: Any) -> Any:
+    if kind == "string":
+        return item.decode(errors="surrogateescape")
+    if kind == "func":
+        return item.name
+    convert = {"type": tf.as_dtype, "shape": tf.TensorShape, "tensor": tf.make_ndarray}.get(kind)
+    return convert(item) if convert else item

@@ -1,0 +1,145 @@
+"""What the exporter asks of a model, whichever library made it."""
+
+import abc
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from keras import tree
+
+from ...errors import UsageError
+
+Layer = Any
+Predictor = Callable[[Any], Any]  # From one batch, nested as the model takes it, to its outputs.
+Change = tuple[Callable[[], None], Callable[[], None]]  # Making it, and undoing it.
+
+HALF_TYPES = ("float16", "bfloat16")
+_LIBRARIES = {"keras", "keras_rectifiers", "keras_rectifiers_export", "tensorflow", "tf_keras"}
+
+
+class Source(abc.ABC):
+    """A model to export.
+
+    Attributes:
+        layers: Every layer inside the model, and every op of a functional one, by path.
+        declared: The inputs, nested as the model takes them, if it declares them. Each has a
+            `name`, a `shape` and a `dtype`.
+        built_shapes: The shapes that a model which declares no inputs was built with, if known.
+        has_incidental_batch: Whether a declared batch size only comes from a first call.
+        output_names: The names of the layers that give the outputs, if known.
+        half_types: The half-precision types that its layers compute in.
+        preprocessor: What a keras-hub task's `predict` runs first.
+    """
+
+    model: Any
+    name: str
+    layers: dict[str, Layer]
+    declared: Any = None
+    built_shapes: Any = None
+    has_incidental_batch = False
+    output_names: tuple[str, ...] = ()
+    half_types: tuple[str, ...] = ()
+    preprocessor: Any = None
+
+    @abc.abstractmethod
+    def step(self, inputs: Any, raw: bool) -> Any:
+        """One step of `predict`, on symbolic tensors. `raw` inputs need the preprocessor."""
+
+    @abc.abstractmethod
+    def predictor(self, raw: bool) -> Predictor:
+        """The model's own way to predict, with none of our changes and nothing traced yet."""
+
+    def children(self, layer: Layer) -> list[Layer]:
+        """The layers and ops that `layer` holds directly."""
+        return []
+
+    def changes(self, widen: bool) -> Iterator[Change]:
+        """What to alter while tracing. `widen` makes half-precision layers compute in float32."""
+        return iter(())
+
+    def converted(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """A layer's `call` as `predict` traces it."""
+        return call
+
+    def layer_of(self, op_name: str) -> str | None:
+        """The layer that made an op, as far as the op's own name says."""
+        return None
+
+    @property
+    def has_own_predict(self) -> bool:
+        """Whether the user's class has replaced `predict`, and not only its step."""
+        methods = (getattr(self.model, name, None) for name in ("predict", "make_predict_function"))
+        return any(method and is_users(method) for method in methods)
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether any code runs that isn't Keras's, TensorFlow's or ours."""
+        layers = (self.model, *self.layers.values())
+        held = [getattr(x, name, None) for x in layers for name in ("function", "activation")]
+        functions = [f for f in held if callable(f) and not hasattr(f, "weights")]
+        return any(map(is_users, (*map(type, layers), *functions)))
+
+    @property
+    def is_channels_first(self) -> bool:
+        convolutions = (x for x in self.layers.values() if hasattr(x, "kernel_size"))
+        return {getattr(x, "data_format", None) for x in convolutions} == {"channels_first"}
+
+    @property
+    def is_float64(self) -> bool:
+        layers = (self.model, *self.layers.values())
+        return any(getattr(layer, "compute_dtype", None) == "float64" for layer in layers)
+
+
+def package_of(item: object) -> str:
+    return str(getattr(item, "__module__", "")).partition(".")[0]
+
+
+def is_users(item: object) -> bool:
+    """Whether a class or a function comes from anywhere but Keras, TensorFlow or us."""
+    return package_of(item) not in _LIBRARIES
+
+
+def stock_name(item: object) -> str | None:
+    """The name of its class, if that is one of Keras 3's or Keras 2's own."""
+    return type(item).__name__ if package_of(type(item)) in ("keras", "tf_keras") else None
+
+
+def is_scope_name(name: str) -> bool:
+    """Keras makes a graph scope of each layer's name, and TensorFlow is strict about those."""
+    return bool(re.fullmatch(r"[A-Za-z0-9.][\w.\-/]*", name, re.ASCII))
+
+
+def setting(layer: Layer, attribute: str, value: Any, old: Any = None) -> Change:
+    old = old or getattr(layer, attribute)
+    return lambda: setattr(layer, attribute, value), lambda: setattr(layer, attribute, old)
+
+
+def require_built(model: Any) -> None:
+    if not model.built:
+        raise UsageError(
+            f"The model {model.name!r} isn't built, so it has no trained weights. "
+            "Give it a keras.Input, or call it once on a batch."
+        )
+
+
+def twin_of(model: Any) -> Any:
+    """A second handle on the same layers and weights, with a predict function of its own."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), predict_function=None)
+    twin.jit_compile = False  # XLA has other edge rules, and compiles each shape afresh.
+    return twin
+
+
+def whole_predict(model: Any) -> Predictor:
+    """`predict` itself, on its arrays as one batch, for a class that has replaced it."""
+    accepted: Mapping[str, inspect.Parameter] = inspect.signature(model.predict).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+
+    def predict(inputs: Any) -> Any:
+        options = {"verbose": 0, "batch_size": len(tree.flatten(inputs)[0])}
+        options = {key: value for key, value in options.items() if takes_any or key in accepted}
+        arrays = tree.map_structure(lambda x: x if x.dtype == "string" else x.numpy(), inputs)
+        return model.predict(arrays, **options)
+
+    return predict

@@ -1,0 +1,1 @@
+"""What a model takes: its sample, its signature, and the sizes and values that it accepts."""

@@ -1,0 +1,206 @@
+"""Trying a model at several sizes, to name the axes of the file's inputs and outputs."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..capture.model import Capture, needs_a_sample
+from ..capture.record import Op
+from ..capture.replay import ENDLESS, Rejected, replay, run_op
+from ..capture.trace import Trace, place
+from ..errors import ExportError
+from ..report import TensorInfo
+from . import axes, samples, size_branches
+from .axes import BATCH, Sizes
+
+MODEST_WORK = 2**23  # A count of values, which take 32 MB in float32.
+_MOST_TURNS = 10_000
+_MOST_ROWS = 12
+_WINDOWED: tuple[str, ...] = (
+    "Conv",
+    "Depthwise",
+    "AvgPool",
+    "MaxPool",
+    "ExtractImage",
+    "Resize",
+    "ScaleAnd",
+)
+_WINDOWED += ("FFT", "IFFT", "IRFFT", "RFFT")
+
+
+def run(trace: Trace, inputs: Sequence[np.ndarray], is_made_up: bool = True) -> list[np.ndarray]:
+    """The record's outputs. Raises `Rejected` for inputs that Keras has no answer to."""
+
+    def step(op: Op, tensors: Sequence[Any]) -> Sequence[Any]:
+        # On an image or a signal that is too small, TensorFlow gives nothing, or nonsense.
+        if not is_made_up or not op.type.startswith(_WINDOWED):
+            return run_op(op, tensors)
+        if not _has_empty(tensors) and not _has_empty(results := run_op(op, tensors)):
+            return results
+        raise ValueError(f"the input is too small for {place(op.layer)}")
+
+    turns = most_turns(inputs) if is_made_up else ENDLESS
+    return replay(trace.graph, inputs, step, most_turns=turns, step_in_loops=run_op)
+
+
+def _has_empty(tensors: Sequence[Any]) -> bool:
+    return any(0 in x.shape[1:] for x in tensors)
+
+
+def most_turns(inputs: Sequence[np.ndarray]) -> int:
+    """A loop that waits for its values to settle may never end on made-up or noisy ones."""
+    return _MOST_TURNS + 4 * max(max(x.shape) for x in inputs)
+
+
+class Interface:
+    """The model's inputs as its file has them.
+
+    Attributes:
+        inputs: With one name for the axes that must be equal.
+        sizes: A size for each of those axes, which the model accepts.
+        shares_rows: Whether all inputs have the same first axis.
+    """
+
+    def __init__(self, capture: Capture) -> None:
+        self.capture, self._specs = capture, capture.signature.inputs
+        groups = capture.sample.groups if capture.sample else []
+        self._seen = [axes.sizes_of(self._specs, [x.shape for x in arrays]) for arrays in groups]
+        self._rejection: Rejected | None = None
+        self._from_sample = False
+        accepted = self._accepted()
+        attempt = functools.partial(self._attempt, any_size=True)
+        equal = axes.equal_groups(self._specs, accepted, self._seen, attempt)
+        self.inputs = axes.named(self._specs, equal, capture.source.is_channels_first)
+        self.shares_rows = len({spec.shape[0] for spec in self.inputs}) == 1
+        self.sizes = axes.sizes_of(self.inputs, axes.shapes(self._specs, accepted))
+        if not self.shares_rows:
+            self.sizes = self._with_rows_apart(self.sizes)
+
+    def _accepted(self) -> dict[str, int]:
+        tried: list[dict[str, int]] = []
+        for sizes in self._candidates():
+            if sizes in tried:
+                continue
+            tried.append(sizes)
+            for from_sample in (False, True) if self._seen else (False,):
+                self._from_sample = from_sample
+                if self._attempt(sizes) == math.inf:
+                    return sizes
+        if self._seen:  # Whether Keras takes the sample itself is for the check to say.
+            return self._seen[0]
+        raise needs_a_sample(self._rejection)
+
+    def _candidates(self) -> Iterator[dict[str, int]]:
+        if self.capture.sample is None:
+            yield from axes.small_sizes(self._specs)
+            return
+        own = {name: size or 2 for name, size in self._seen[0].items()}
+        one_row = own | dict.fromkeys(axes.first_axes(self._specs), 1)
+        with contextlib.suppress(Rejected):
+            if self.capture.trace_at(axes.shapes(self._specs, one_row)).peak > MODEST_WORK // 4:
+                small = axes.small_sizes(self._specs)
+                yield from (s for s in small if all(s[n] <= size for n, size in one_row.items()))
+        yield one_row
+        if samples.has_equal_rows(self.capture.sample.groups[0]):
+            yield own | dict.fromkeys(axes.first_axes(self._specs), 2)
+        yield own
+
+    def _with_rows_apart(self, sizes: dict[str, int]) -> dict[str, int]:
+        """Several rows for each input, and not the same number, if the model allows it."""
+        with contextlib.suppress(Rejected):
+            work = self.capture.trace_at(axes.shapes(self.inputs, sizes)).work
+            rows = min(max(MODEST_WORK // (work or 1), 2), _MOST_ROWS)
+            firsts = enumerate(axes.first_axes(self.inputs))
+            apart = sizes | {name: max(rows + n % 3, sizes[name]) for n, name in firsts}
+            for option in (apart, axes.sizes_of(self.inputs, self._shapes_seen())):
+                if self._attempt(self._untied(option)) == math.inf:
+                    return option
+        return sizes
+
+    def _shapes_seen(self) -> axes.Shapes:
+        own = self._seen[0] if self._seen else self._untied(self.sizes)
+        return axes.shapes(self._specs, own)
+
+    def _untied(self, sizes: Sizes) -> dict[str, int]:
+        return axes.sizes_of(self._specs, axes.shapes(self.inputs, sizes))
+
+    def _plain_inputs(self, sizes: Sizes) -> list[np.ndarray]:
+        """Zeros and a word, which any table has, or the sample's values if Keras wants those."""
+        pairs = list(zip(self._specs, axes.shapes(self._specs, sizes), strict=True))
+        if self._from_sample and self.capture.sample:
+            arrays = zip(self.capture.sample.groups[0], pairs, strict=True)
+            return [as_input(np.resize(x[: shape[0]], shape), spec) for x, (spec, shape) in arrays]
+        return [
+            np.full(shape, "a", object) if spec.dtype == "string" else np.zeros(shape, spec.dtype)
+            for spec, shape in pairs
+        ]
+
+    @functools.cached_property
+    def _general(self) -> Trace | None:
+        with contextlib.suppress(ExportError):  # `verify` also takes models that need known sizes.
+            return self.capture.trace()
+        return None
+
+    def _attempt(self, sizes: Sizes, any_size: bool = False) -> float:
+        shapes = axes.shapes(self._specs, sizes)
+        try:
+            trace = (self._general if any_size else None) or self.capture.trace_at(shapes)
+            if len(sizes) > 1 or any_size:  # A lone batch axis needs no trial run.
+                run(trace, self._plain_inputs(sizes))
+        except Rejected as error:
+            self._rejection = error
+            return error.position
+        return math.inf
+
+    def output_axes(self, outputs: Sequence[TensorInfo]) -> list[TensorInfo]:
+        """Give each unknown axis a name: an input's, if it follows that one at two sizes."""
+        runs = []
+        base, rows = self.sizes, {BATCH: self.sizes.get(BATCH, 0) + 2} if self.shares_rows else {}
+        # In the second run no two axes are equal, if the model allows it and they are small.
+        doubled = {name: size * (1 + (i + 1) % 3) for i, (name, size) in enumerate(base.items())}
+        nudged = {name: size + 2 * (i + 1) for i, (name, size) in enumerate(base.items())}
+        others = [doubled | rows, nudged | rows, base | rows]
+        for options in ([base], others) if any(None in spec.shape for spec in outputs) else ():
+            for sizes in options:
+                with contextlib.suppress(Rejected):
+                    trace = self.capture.trace_at(axes.shapes(self.inputs, sizes))
+                    if sizes is not others[0] or trace.peak <= MODEST_WORK:
+                        results = run(trace, self._plain_inputs(self._untied(sizes)))
+                        runs.append((sizes, [y.shape for y in results]))
+                        break
+
+        def name(index: int, axis: int) -> str:
+            for candidate in base if len(runs) == 2 else ():
+                seen = {(sizes[candidate], shapes[index][axis]) for sizes, shapes in runs}
+                if len(seen) == 2 and all(given == got for given, got in seen):
+                    return candidate
+            first = self.capture.source.is_channels_first
+            return f"{outputs[index].name}_{axes.word_for(axis, len(outputs[index].shape), first)}"
+
+        return [
+            dataclasses.replace(
+                spec, shape=tuple(name(i, a) if n is None else n for a, n in enumerate(spec.shape))
+            )
+            for i, spec in enumerate(outputs)
+        ]
+
+    def turning_points(self) -> list[size_branches.Point]:
+        """Sizes on each side of every comparison that the model's own code makes with a size."""
+        if not self.capture.source.has_own_code:
+            return []
+        at_shapes = functools.cache(self.capture.size_uses)
+        base = {name: max(size, 2) for name, size in self.sizes.items()}
+        base = base if at_shapes(axes.shapes(self.inputs, base))[1] else self.sizes
+        return size_branches.turning_points(
+            base, lambda sizes: at_shapes(axes.shapes(self.inputs, sizes))
+        )
+
+
+def as_input(array: np.ndarray, spec: TensorInfo) -> np.ndarray:
+    """A part of the sample, in its input's dtype."""
+    return np.asarray(array, object if spec.dtype == "string" else spec.dtype)

@@ -1,0 +1,79 @@
+"""From a file to its model, without running code from the file."""
+
+import contextlib
+import importlib
+import re
+import sys
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError, gist
+from . import keras2, keras3, saved_model, stored
+from .stored import CustomObjects
+
+
+def load_model(path: Path, imports: Sequence[str] = (), trust_lambdas: bool = False) -> Any:
+    """A Keras 3 model, a tf-keras model or a loaded SavedModel, whatever the file's suffix.
+
+    `imports` are the modules, or .py files, that define its custom layers.
+    """
+    custom_objects: CustomObjects = {}
+    for name in imports:
+        custom_objects |= _import(name)
+    if saved_model.is_one(path):
+        return saved_model.load(path)
+    file = stored.describe(path)
+    load = keras2.load if file.version < (3,) else keras3.load
+    try:
+        return load(path, file, custom_objects, trust_lambdas)
+    except UsageError as error:
+        raise UsageError(f"Can't load {path}: {error}") from error
+    except Exception as error:
+        raise UsageError(f"Can't load {path}: {_explain(error, path, file)}") from error
+
+
+def _import(name: str) -> CustomObjects:
+    """Import a module, by name or by file, and return its own classes and functions."""
+    file = Path(name)
+    sys.path.insert(0, str(file.parent.resolve()))
+    try:
+        module = importlib.import_module(file.stem if file.suffix == ".py" else name)
+    except Exception as error:
+        raise UsageError(f"Can't import {name}: {gist(error)}. Check --import.") from error
+    return {
+        key: item
+        for key, item in vars(module).items()
+        if callable(item) and getattr(item, "__module__", "").startswith(module.__name__)
+    }
+
+
+def _explain(error: BaseException, path: Path, file: stored.Stored) -> str:
+    text = str(error)
+    unknown = re.search(
+        r"(?:Could not locate \w+|Could not deserialize \w+|Unknown [\w ]+:) '(.+?)'"
+        r"|Could not interpret activation function identifier: (\w+)",
+        text,
+    )
+    if unknown:
+        return stored.needs_import(unknown[1] or unknown[2])
+    if "safe_mode" in text or "unsafe_deserialization" in text:
+        return stored.NEEDS_TRUST
+    if _fails_its_checksum(path):
+        return "it is damaged. Save or copy it again."
+    while error.__cause__ or error.__context__:  # Keras's own message quotes the whole config.
+        error = error.__cause__ or error.__context__ or error
+    return (
+        f"the installed Keras can't read what Keras {'.'.join(map(str, file.version))} wrote "
+        f"({gist(error)}). In the version that wrote it, load it and write a SavedModel "
+        "(model.export, or tf.saved_model.save), then export that folder."
+    )
+
+
+def _fails_its_checksum(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
+        return archive.testzip() is not None
+    return True
