@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import networks
 from keras_rectifiers_export import to_onnx
 from timing import print_table
@@ -19,6 +21,29 @@ GROWTH: dict[str, tuple[Callable[[int], Any], tuple[int, ...]]] = {
     "categorical inputs": (networks.categorical, (10, 60)),
     "words": (networks.text_classifier, (100_000, 1_000_000)),
 }
+
+# Models that are cheap to predict with, and easily dear to check: a builder, its argument, and
+# the shapes of the sample's batches.
+AWKWARD: dict[str, tuple[Callable[[Any], Any], Any, list[tuple[int, ...]]]] = {
+    "Attention, 256 rows of 512 tokens": (networks.self_attention, (512, 64), [(256, 512, 64)]),
+    "Attention over an image of free size": (
+        networks.self_attention,
+        (None, None, 16),
+        [(8, 24, 24, 16)],
+    ),
+    "LSTM(16) over 5,000 steps": (networks.long_lstm, 5000, [(8, 5000, 4)]),
+    "LSTM(16) on 200 different lengths": (
+        networks.long_lstm,
+        None,
+        [(4, length, 4) for length in range(1, 201)],
+    ),
+    "Padded non-max suppression of 12 boxes": (networks.suppression, 12, [(8, 12, 5)]),
+}
+
+
+def peak_memory() -> float:
+    """The process's, in GiB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def export_once(build: Callable[[Any], Any], argument: Any, ours: bool) -> tuple[float, float]:
@@ -30,26 +55,51 @@ def export_once(build: Callable[[Any], Any], argument: Any, ours: bool) -> tuple
         else:
             model.export(f"{folder}/model.onnx", format="onnx", verbose=False)
         seconds = time.perf_counter() - start
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return seconds, peak_memory()
 
 
-def cost(build: Callable[[Any], Any], argument: Any, ours: bool = True, runs: int = 1) -> Any:
+def run_sample_once(name: str, export: bool) -> tuple[float, float]:
+    build, argument, shapes = AWKWARD[name]
+    model, rng = build(argument), np.random.default_rng(0)
+    batches = [rng.random(shape, "float32") for shape in shapes]
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        if export:
+            sample = batches[0] if len(batches) == 1 else iter(batches)
+            to_onnx(model, Path(folder, "model.onnx"), sample, progress=False)
+        else:
+            model.predict(((batch,) for batch in batches) if batches[1:] else batches[0], verbose=0)
+        seconds = time.perf_counter() - start
+    return seconds, peak_memory()
+
+
+def cost(job: Callable[..., tuple[float, float]], *arguments: Any, runs: int = 1) -> list[float]:
     """Seconds, and the process's peak memory in GiB. A peak never falls, so each has its own."""
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        results = [pool.apply(export_once, [build, argument, ours]) for _ in range(runs)]
+        results = [pool.apply(job, arguments) for _ in range(runs)]
     return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
 def against_keras() -> None:
-    sides = [cost(networks.application, "ResNet50", ours, runs=3) for ours in (False, True)]
+    sides = [
+        cost(export_once, networks.application, "ResNet50", ours, runs=3) for ours in (False, True)
+    ]
     rows = zip(("Seconds", "Peak memory, GiB"), *sides, strict=True)
     header = ["ResNet50", "`model.export`", "`to_onnx`", "Ratio"]
     print_table(header, ([*row, row[2] / row[1]] for row in rows))
 
 
+def against_predict() -> None:
+    rows = (
+        [name, *cost(run_sample_once, name, False), *cost(run_sample_once, name, True)]
+        for name in AWKWARD
+    )
+    print_table(["Model", "`predict`, s", "GiB", "`to_onnx`, s", "GiB"], rows)
+
+
 def growth() -> None:
     rows = (
-        [f"{size:,} {name}", *cost(build, size)]
+        [f"{size:,} {name}", *cost(export_once, build, size, True)]
         for name, (build, sizes) in GROWTH.items()
         for size in sizes
     )
@@ -57,12 +107,12 @@ def growth() -> None:
 
 
 def large() -> None:
-    rows = [["3 GiB of weights", *cost(networks.wide, 12)]]
+    rows = [["3 GiB of weights", *cost(export_once, networks.wide, 12, True)]]
     print_table(["Model", "Seconds", "Peak memory, GiB"], rows)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (against_keras, growth, large)}
+    parts = {part.__name__: part for part in (against_keras, against_predict, growth, large)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: {', '.join(parts)}")
     for name in parser.parse_args().names or parts:

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers, ops
 
 import keras_rectifiers as kr
@@ -126,6 +127,23 @@ def wide(depth: int) -> Any:
     """Each layer has a quarter of a GiB of weights."""
     dense = [layers.Dense(8192, "relu") for _ in range(depth)]
     return keras.Sequential([keras.Input((8192,)), *dense])
+
+
+def self_attention(shape: tuple[int | None, ...]) -> Any:
+    x = keras.Input(shape)
+    return keras.Model(x, layers.MultiHeadAttention(4, 16)(x, x))
+
+
+def long_lstm(length: int | None) -> Any:
+    return keras.Sequential([keras.Input((length, 4)), layers.LSTM(16)])
+
+
+def suppression(boxes: int) -> Any:
+    def best(x: Any) -> Any:
+        return tf.image.non_max_suppression_padded(x[..., :4], x[..., 4], 5, 0.5, 0.0, True)[0]
+
+    step = layers.Lambda(best, output_shape=(5,))
+    return keras.Sequential([keras.Input((boxes, 5)), step])
 
 
 def application(name: str) -> Any:

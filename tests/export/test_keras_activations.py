@@ -127,7 +127,7 @@ def test_prelu_typed_by_hand(formula, path):
 @pytest.mark.parametrize(
     "formula", [lambda x: ops.maximum(x, x * SLOPES), lambda x: x * ops.cast(x > SLOPES, "float32")]
 )
-def test_vector_constants_that_tf2onnx_takes_for_scalars(formula, path):
+def test_vector_constants_are_not_taken_for_scalars(formula, path):
     export(chain((6,), layers.Activation(formula)), path, X)
 
 
@@ -135,7 +135,7 @@ def test_vector_constants_that_tf2onnx_takes_for_scalars(formula, path):
     ("function", "exact", "high"),
     [(ops.expm1, np.expm1, 80), (ops.log1p, np.log1p, 3e38), (ops.erfc, special.erfc, 9)],
 )
-def test_the_ops_that_tf2onnx_lacks_keep_their_relative_accuracy(function, exact, high, path):
+def test_the_ops_that_onnx_lacks_keep_their_relative_accuracy(function, exact, high, path):
     to_onnx(chain((1,), layers.Activation(function)), path)
     x = np.concatenate([np.geomspace(1e-30, high, 3000), -np.geomspace(1e-30, 0.999, 500), [0]])
     x = x.astype("float32")[:, None]

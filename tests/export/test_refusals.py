@@ -179,7 +179,7 @@ def test_the_model_and_the_random_state_stay_as_they_were(export, path):
             model.get_config(),
             random.getstate(),
             np.random.get_state()[1].tolist(),
-            [logging.getLogger(name).level for name in (None, "tf2onnx", "tensorflow")],
+            [logging.getLogger(name).level for name in (None, "tensorflow")],
         )
 
     before = state()
