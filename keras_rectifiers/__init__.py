@@ -4,6 +4,7 @@ from . import functional
 from .activations import registry
 from .activations.gated import GEGLU, Gated, ReGLU, SwiGLU
 from .activations.layers import *  # noqa: F403
+from .activations.layers import TopK
 from .activations.registry import get, names
 from .activations.trainable import *  # noqa: F403
 from .tools import inspection
@@ -19,6 +20,7 @@ __all__ = [
     "ReGLU",
     "Site",
     "SwiGLU",
+    "TopK",
     "activation_stats",
     "find_sites",
     "functional",

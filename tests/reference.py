@@ -163,3 +163,8 @@ def assert_meets_contract(actual, expected, dtype, x):
     error = np.abs(np.asarray(actual).astype("float64") - expected)
     bad = fits & ~(error <= atol + rtol * np.abs(expected))
     assert not bad.any(), f"x={x[bad][:5]}: got {np.asarray(actual)[bad][:5]}, {expected[bad][:5]}"
+
+
+def top_k(x, k, axis=-1):
+    places = np.argsort(np.argsort(-x, axis, kind="stable"), axis, kind="stable")
+    return np.where((places < k) & (x > 0), x, 0)

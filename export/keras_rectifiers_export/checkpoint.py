@@ -10,6 +10,8 @@ from typing import Any
 
 import keras
 
+from keras_rectifiers import keras_private
+
 from . import options
 from .api import to_onnx
 from .capture.sources import require_tensorflow
@@ -118,8 +120,7 @@ class OnnxCheckpoint(keras.callbacks.Callback):
             return False
         for group in self.model.metrics:
             for metric in getattr(group, "metrics", None) or [group]:
-                # Keras's own callbacks read this, and it has no public name.
-                if metric.name == name and (direction := getattr(metric, "_direction", None)):
+                if metric.name == name and (direction := keras_private.direction_of(metric)):
                     return direction == "up"
         raise UsageError(f'Pass mode="min" or mode="max": {self.monitor!r} has no known direction.')
 

@@ -13,12 +13,14 @@ import onnx_ir as ir
 import onnxruntime
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from keras_rectifiers.data.reading import has_equal_rows
+
 from . import progress
 from .capture.model import Capture
 from .check import Policy, Reference, check, files, inside
 from .check.pairing import Pairing
 from .errors import ExportError, UsageError, gist
-from .inputs.samples import Sample, has_equal_rows
+from .inputs.samples import Sample
 from .optimize import quantization
 from .optimize.bias_correction import channel_means, correct_biases
 from .optimize.sensitivity import Switchboard

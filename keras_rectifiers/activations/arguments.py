@@ -21,18 +21,38 @@ def positive(name: str, value: object) -> float:
     return number
 
 
+def non_negative(name: str, value: object) -> float:
+    number = finite(name, value)
+    if number < 0:
+        raise ValueError(f"`{name}` must be 0 or more. Received: {name}={value!r}")
+    return number
+
+
+def parameter(name: str, value: object) -> Any:
+    """A finite number, or a tensor as it is."""
+    return finite(name, value) if isinstance(value, numbers.Real | str) else value
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
     return bool(value)
 
 
-def optional_integer(name: str, value: object) -> int | None:
-    if value is None:
-        return None
+def integer(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ValueError(f"`{name}` must be an integer or None. Received: {name}={value!r}")
+        raise ValueError(f"`{name}` must be an integer. Received: {name}={value!r}")
     return int(value)
+
+
+def optional_integer(name: str, value: object) -> int | None:
+    return None if value is None else integer(name, value)
+
+
+def count(name: str, value: object) -> int:
+    if (number := integer(name, value)) < 1:
+        raise ValueError(f"`{name}` must be at least 1. Received: {name}={value!r}")
+    return number
 
 
 def float_policy(layer: Any) -> None:
@@ -56,12 +76,12 @@ def slope_range(lower: object, upper: object) -> tuple[float, float]:
     raise ValueError(message)
 
 
-def gelu_form(approximate: object) -> str:
+def gelu_form(name: str, approximate: object) -> str:
     if isinstance(approximate, bool | np.bool_):
         return "tanh" if approximate else "none"
     if approximate not in ("none", "tanh", "sigmoid"):
         raise ValueError(
-            '`approximate` must be "none", "tanh", "sigmoid", True (tanh) or False (none). '
-            f"Received: approximate={approximate!r}"
+            f'`{name}` must be "none", "tanh", "sigmoid", True (tanh) or False (none). '
+            f"Received: {name}={approximate!r}"
         )
     return str(approximate)

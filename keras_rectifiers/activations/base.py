@@ -8,11 +8,11 @@ import keras
 from keras import ops
 
 from . import arguments as check
-from .tensors import Tensor, float_dtype
+from .tensors import Tensor
 
 
 class Rectifier(keras.layers.Layer):
-    """An elementwise layer that applies one function of `keras_rectifiers.functional`.
+    """A layer that applies one function of `keras_rectifiers.functional`.
 
     A subclass names the function and stores each constructor argument under the argument's own
     name. Those names are the keys of its config, so saved models depend on them.
@@ -20,6 +20,12 @@ class Rectifier(keras.layers.Layer):
 
     function: ClassVar[Callable[..., Tensor]]
     variants: ClassVar[Mapping[str, dict[str, Any]]] = {}  # Further names, with their arguments.
+    _setting_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        names = inspect.signature(cls.__init__).parameters
+        cls._setting_names = tuple(n for n in names if n not in ("self", "args", "kwargs"))
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -28,7 +34,7 @@ class Rectifier(keras.layers.Layer):
         self.built = True  # Dense and its kin never build their activation.
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        x = ops.cast(inputs, float_dtype(inputs, self.compute_dtype))
+        x = self._as_float(inputs)
         return type(self).function(x, **self._arguments(x, bool(training)))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
@@ -37,9 +43,11 @@ class Rectifier(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | keras.saving.serialize_keras_object(self._settings())
 
+    def _as_float(self, x: Tensor) -> Tensor:
+        return x if keras.backend.is_float_dtype(x.dtype) else ops.cast(x, self.compute_dtype)
+
     def _settings(self) -> dict[str, Any]:
-        names = inspect.signature(type(self).__init__).parameters
-        return {name: getattr(self, name) for name in names if name not in ("self", "kwargs")}
+        return {name: getattr(self, name) for name in self._setting_names}
 
     def _arguments(self, x: Tensor, training: bool) -> dict[str, Any]:
         """What the function takes besides `x`."""

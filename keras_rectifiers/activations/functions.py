@@ -5,7 +5,6 @@ branch can overflow, so that Keras's own ONNX export gets them right too.
 """
 
 import math
-import numbers
 from typing import Any
 
 import keras
@@ -13,7 +12,8 @@ import numpy as np
 from keras import ops
 
 from . import arguments as check
-from .tensors import Tensor, activation, dtype_of, like
+from .dispatch import activation
+from .tensors import Tensor, as_tensor, dtype_of, like, sum_to, unmasked_or_zero, wide_dtype
 
 # These give StarReLU zero mean and unit variance on a standard normal input.
 STAR_SCALE = 1 / math.sqrt(1.25)
@@ -28,14 +28,13 @@ def relu(x: Tensor) -> Tensor:
     return ops.relu(x)
 
 
-@activation(widen=True)
+@activation(widen=True, negative_slope=check.finite)
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     """x if x > 0, else negative_slope·x. The gradient at 0 is the slope."""
-    slope = check.finite("negative_slope", negative_slope)
     # The native op holds its slope in float32, and JAX's takes the other side at 0.
     if keras.backend.backend() == "tensorflow" and dtype_of(x) == "float32":
-        return ops.leaky_relu(x, negative_slope=slope)
-    return _scale_left(x, x, like(slope, x))
+        return ops.leaky_relu(x, negative_slope)
+    return _scale_left(x, x, like(negative_slope, x))
 
 
 @activation(widen=True)
@@ -53,13 +52,12 @@ def rrelu(
     return _scale_left(x, x, slopes)
 
 
-@activation(widen=False)
+@activation(widen=False, threshold=check.finite, keep_threshold=check.flag)
 def trec(
     x: Tensor, threshold: float = 1.0, keep_threshold: bool = False, training: bool = False
 ) -> Tensor:
     """x if x > threshold, else 0, in training or with `keep_threshold`; otherwise ReLU."""
-    threshold = check.finite("threshold", threshold)
-    if check.flag("keep_threshold", keep_threshold) or training:
+    if keep_threshold or training:
         return _zero_up_to(x, like(threshold, x))
     return ops.relu(x)
 
@@ -68,14 +66,13 @@ def trec(
 def softplus(x: Tensor) -> Tensor:
     """log(1 + eˣ)."""
     if dtype_of(x) == "float64":
-        return -ops.log_sigmoid(-x)  # PyTorch's softplus returns x from 20 on, 2e-9 too low.
+        return -ops.log_sigmoid(-x)  # A backend's softplus may return x too early for float64.
     return ops.softplus(x)
 
 
-@activation(widen=True)
+@activation(widen=True, alpha=check.finite)
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     """x if x > 0, else alpha·(eˣ − 1). The gradient at 0 is alpha."""
-    alpha = check.finite("alpha", alpha)
     return ops.elu(x) if alpha == 1 else _scale_left(ops.elu(x), x, like(alpha, x))
 
 
@@ -91,28 +88,26 @@ def dsilu(x: Tensor) -> Tensor:
     return ops.sigmoid(x) * (1 + x * ops.sigmoid(-x))
 
 
-@activation(widen=True)
+@activation(widen=True, beta=check.finite)
 def eswish(x: Tensor, beta: float = 1.25) -> Tensor:
     """beta·x·s(x)."""
-    beta = check.finite("beta", beta)
     # The ReLU stops TensorFlow's optimizer from multiplying beta·x first, which can overflow.
     y = x * ops.relu(ops.sigmoid(x) * like(abs(beta), x))
     return y if beta >= 0 else -y
 
 
-@activation(widen=True)
+@activation(widen=True, threshold=check.finite)
 def flatten_t_swish(x: Tensor, threshold: float = -0.2) -> Tensor:
     """x·s(x) + threshold if x ≥ 0, else threshold. The gradient at 0 is 0."""
-    return ops.silu(ops.relu(x)) + like(check.finite("threshold", threshold), x)
+    return ops.silu(ops.relu(x)) + like(threshold, x)
 
 
-@activation(widen=True)
+@activation(widen=True, approximate=check.gelu_form)
 def gelu(x: Tensor, approximate: str | bool = "none") -> Tensor:
     """x·½(1 + erf(x/√2)), or its "tanh" or "sigmoid" approximation."""
-    form = check.gelu_form(approximate)
-    if form == "none":
+    if approximate == "none":
         return x * (0.5 + 0.5 * ops.erf(x * like(math.sqrt(0.5), x)))
-    if form == "sigmoid":
+    if approximate == "sigmoid":
         return x * ops.sigmoid(like(1.702, x) * x)
     gain, cubic = (like(c * math.sqrt(2 / math.pi), x) for c in (1, 0.044715))
     # The cheapest cap there is keeps 0·inf out of the gradient. The gate is saturated before it.
@@ -140,53 +135,76 @@ def squared_relu(x: Tensor) -> Tensor:
     return positive * positive
 
 
-@activation(widen=True)
+@activation(widen=True, alpha=check.parameter)
 def prelu(x: Tensor, alpha: Tensor = 0.25) -> Tensor:
     """x if x > 0, else alpha·x, where alpha broadcasts against x. The gradient at 0 is alpha."""
     positive = ops.relu(x)
-    return positive + _parameter("alpha", alpha, x) * (x - positive)
+    return positive + like(alpha, x) * (x - positive)
 
 
-@activation(widen=True)
+@activation(widen=True, beta=check.parameter)
 def swish(x: Tensor, beta: Tensor = 1.0) -> Tensor:
     """x·s(beta·x), where beta broadcasts against x."""
-    return x * ops.sigmoid(_parameter("beta", beta, x) * x)
+    return x * ops.sigmoid(like(beta, x) * x)
 
 
-@activation(widen=True)
+@activation(widen=True, scale=check.parameter, bias=check.parameter)
 def star_relu(x: Tensor, scale: Tensor = STAR_SCALE, bias: Tensor = STAR_BIAS) -> Tensor:
     """scale·max(0, x)² + bias, where scale and bias broadcast against x."""
     positive = ops.relu(x)
     # The square alone can overflow where the scaled square fits.
-    return _parameter("scale", scale, x) * positive * positive + _parameter("bias", bias, x)
+    return like(scale, x) * positive * positive + like(bias, x)
 
 
-@activation(widen=False)
+@activation(widen=False, threshold=check.parameter, bandwidth=check.positive)
 def jump_relu(x: Tensor, threshold: Tensor = 0.001, bandwidth: float = 0.001) -> Tensor:
     """x if x > threshold, else 0, where the threshold broadcasts against x.
 
     The gradient for the threshold θ is the estimator −(θ/ε)·rect((x − θ)/ε), with ε the
     `bandwidth`: −θ/ε where x is within ε/2 of θ, and 0 elsewhere.
     """
-    bandwidth = check.positive("bandwidth", bandwidth)
-    wide = "float64" if dtype_of(x) == "float64" else "float32"
-    theta = _parameter("threshold", threshold, ops.zeros((), wide))
-    shape = (1,) * (len(x.shape) - len(theta.shape)) + tuple(theta.shape)
-    shared_axes = [axis for axis, size in enumerate(shape) if size == 1]
+    theta = as_tensor(threshold, wide_dtype(x))
 
     @ops.custom_gradient
     def jump(x: Tensor, theta: Tensor) -> tuple[Tensor, Any]:
         def gradient(*args: Tensor, upstream: Tensor = None) -> tuple[Tensor, Tensor]:
             upstream = args[0] if upstream is None else upstream  # Only PyTorch names it.
-            near = ops.abs(like(x, theta) - theta) < bandwidth / 2
-            pull = like(upstream, theta) * like(near, theta)
-            pull = ops.sum(pull, axis=shared_axes) if shared_axes else pull
-            for_theta = ops.reshape(pull, theta.shape) * theta * (-1 / bandwidth)
-            return upstream * like(x > like(theta, x), x), for_theta
+            pull = sum_to(like(upstream, theta) * _is_near(x, theta, bandwidth), theta.shape)
+            return upstream * like(x > like(theta, x), x), pull * theta * (-1 / bandwidth)
 
         return _zero_up_to(x, like(theta, x)), gradient
 
     return jump(x, theta)
+
+
+def count_above(x: Tensor, threshold: Tensor, bandwidth: float, counted: Tensor = None) -> Tensor:
+    """How many of the `counted` elements of x pass JumpReLU's threshold θ.
+
+    The gradient for θ is the estimator −(1/ε)·rect((x − θ)/ε). There is none for x.
+    """
+    theta = as_tensor(threshold, wide_dtype(x))
+    x, fixed = ops.stop_gradient(x), ops.stop_gradient(theta)
+    above = unmasked_or_zero(like(x > like(fixed, x), theta), counted)
+    near = sum_to(unmasked_or_zero(_is_near(x, fixed, bandwidth), counted), theta.shape)
+    return ops.sum(above) - ops.sum((theta - fixed) * near) / bandwidth
+
+
+@activation(widen=False, k=check.count, axis=check.integer)
+def top_k(x: Tensor, k: int, axis: int = -1) -> Tensor:
+    """max(0, x) for the k largest along `axis`, else 0. Of equal values the first ones are kept.
+
+    A NaN stays, and takes one of the k places.
+    """
+    if axis not in (-1, len(x.shape) - 1):
+        return ops.swapaxes(top_k(ops.swapaxes(x, axis, -1), k), axis, -1)
+    ranked = ops.stop_gradient(ops.where(ops.isnan(x), like(math.inf, x), x))
+    if (x.shape[-1] or 0) < k:  # The axis may be shorter than k.
+        ranked = ops.pad(ranked, [(0, 0)] * (len(x.shape) - 1) + [(0, k)])
+    # TensorFlow, JAX and ONNX all put the first of equal values first.
+    values, places = ops.top_k(ranked, k)
+    last, place = values[..., -1:], places[..., -1:]
+    is_late = ops.arange(ops.shape(x)[-1], dtype=places.dtype) > place
+    return ops.where((x < last) | ((x == last) & is_late) | (x <= 0), like(0.0, x), x)
 
 
 @activation(widen=False)
@@ -202,28 +220,24 @@ def selu(x: Tensor) -> Tensor:
     return ops.elu(x) * ops.where(x > 0, like(_SELU_SCALE, x), left)
 
 
-@activation(widen=True)
+@activation(widen=True, alpha=check.positive)
 def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
     """x if x > 0, else alpha·(e^(x/alpha) − 1), for a positive alpha."""
-    alpha = check.positive("alpha", alpha)
     if alpha == 1:
         return ops.elu(x)
     width = ops.where(x > 0, like(1.0, x), like(alpha, x))
     return ops.elu(x / width) * width
 
 
-@activation(widen=True)
+@activation(widen=True, alpha_p=check.parameter, alpha_n=check.parameter, beta=check.finite)
 def xielu(x: Tensor, alpha_p: Tensor = None, alpha_n: Tensor = None, beta: float = 0.5) -> Tensor:
     """p·x² + beta·x if x > 0, else n·(eˣ − 1 − x) + beta·x.
 
     p is softplus(alpha_p), and n is beta + softplus(alpha_n). Both are 0.8 by default.
     """
-    beta = check.finite("beta", beta)
     alpha_p = xielu_start(0) if alpha_p is None else alpha_p
     alpha_n = xielu_start(beta) if alpha_n is None else alpha_n
-    p, rest = (
-        softplus(_parameter(*pair, x)) for pair in (("alpha_p", alpha_p), ("alpha_n", alpha_n))
-    )
+    p, rest = softplus(like(alpha_p, x)), softplus(like(alpha_n, x))
     positive, slope = ops.relu(x), like(beta, x)
     negative = x - positive
     return positive * (p * positive + slope) + (
@@ -241,8 +255,8 @@ def xielu_start(beta: float) -> float:
     return math.log(math.expm1(_XIELU_START - beta))
 
 
-def _parameter(name: str, value: Tensor, x: Tensor) -> Tensor:
-    return like(check.finite(name, value) if isinstance(value, numbers.Real | str) else value, x)
+def _is_near(x: Tensor, theta: Tensor, bandwidth: float) -> Tensor:
+    return like(ops.abs(like(x, theta) - theta) < bandwidth / 2, theta)
 
 
 def _tanh(x: Tensor) -> Tensor:

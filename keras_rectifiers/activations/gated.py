@@ -1,14 +1,16 @@
 """Gated linear units: value·activation(gate) (Shazeer 2020)."""
 
+import functools
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
 from . import arguments as check
-from . import registry
+from . import dispatch, registry
 from .base import Rectifier
-from .tensors import Tensor, float_dtype, register
+from .layers import RReLU
+from .tensors import ON_TORCH, Tensor, float_dtype, register
 
 
 @register
@@ -24,9 +26,8 @@ class Gated(keras.layers.Layer):
     ) -> None:
         super().__init__(**kwargs)
         check.float_policy(self)
-        if check.optional_integer("axis", axis) is None:
-            raise ValueError("`axis` must be an integer. Received: axis=None")
-        self.axis, self.gate_first = int(axis), check.flag("gate_first", gate_first)
+        self.axis = check.integer("axis", axis)
+        self.gate_first = check.flag("gate_first", gate_first)
         self.activation = self._resolved(activation)
         self.supports_masking = True
 
@@ -60,6 +61,10 @@ class Gated(keras.layers.Layer):
             inputs = ops.split(inputs, 2, self.axis)
         value, gate = inputs[::-1] if self.gate_first else inputs
         dtype = float_dtype(value, self.compute_dtype)
+        if ON_TORCH and self._is_repeatable():
+            activate = functools.partial(self.activation.call, training=bool(training))
+            value, gate = ops.cast(value, dtype), ops.cast(gate, dtype)
+            return dispatch.on_torch.gated(value, gate, activate)
         wide = "float64" if dtype == "float64" else "float32"  # Half types are rounded once.
         if isinstance(self.activation, Rectifier):
             gate = self.activation.call(ops.cast(gate, wide), training=bool(training))
@@ -68,6 +73,12 @@ class Gated(keras.layers.Layer):
                 ops.cast(gate, dtype if hasattr(self.activation, "weights") else wide)
             )
         return ops.cast(ops.cast(value, wide) * ops.cast(gate, wide), dtype)
+
+    def _is_repeatable(self) -> bool:
+        """Whether running the activation again gives the same, and does nothing else."""
+        activation = self.activation
+        is_ours = type(activation) in registry.classes()
+        return is_ours and not isinstance(activation, RReLU) and not getattr(activation, "l0", 0)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         if len(input_shape) and isinstance(input_shape[0], list | tuple):

@@ -8,7 +8,7 @@ from . import arguments as check
 from . import functions
 from .base import Rectifier
 from .registry import named
-from .tensors import Tensor
+from .tensors import Tensor, register, unmasked_or_zero
 
 
 @named
@@ -135,7 +135,7 @@ class GELU(Rectifier):
 
     def __init__(self, approximate: str | bool = "none", **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.approximate = check.gelu_form(approximate)
+        self.approximate = check.gelu_form("approximate", approximate)
 
 
 @named
@@ -182,3 +182,31 @@ class CELU(Rectifier):
     def __init__(self, alpha: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.alpha = check.positive("alpha", alpha)
+
+
+@register
+class TopK(Rectifier):
+    """The ReLU of the `k` largest along `axis`, and 0 elsewhere (Gao et al. 2024).
+
+    Of equal values the first ones are kept. Along a masked axis, masked steps don't compete.
+    """
+
+    function = functions.top_k
+
+    def __init__(self, k: int, axis: int = -1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.k, self.axis = check.count("k", k), check.integer("axis", axis)
+        self.built = False
+
+    def build(self, input_shape: Any) -> None:
+        shape = tuple(input_shape)
+        if not -len(shape) <= self.axis < len(shape) or 0 < (shape[self.axis] or 0) < self.k:
+            raise ValueError(
+                "TopK needs an `axis` with at least `k` values. Lower k, or choose another axis. "
+                f"Received: k={self.k}, axis={self.axis}, input_shape={shape}"
+            )
+
+    def call(self, inputs: Tensor, training: bool = False, mask: Tensor = None) -> Tensor:
+        if mask is not None and self.axis % len(inputs.shape) < len(mask.shape):
+            inputs = unmasked_or_zero(inputs, mask)
+        return super().call(inputs)

@@ -1,16 +1,16 @@
-"""What every activation function does to its input before the formula sees it."""
+"""Dtypes and constants, the same on every backend."""
 
-import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
 Tensor = Any
-Function = TypeVar("Function", bound=Callable[..., Tensor])
+Formula = Callable[..., Tensor]
+
+ON_TORCH = keras.backend.backend() == "torch"
 
 register = keras.saving.register_keras_serializable(package="keras_rectifiers")
 
@@ -24,36 +24,40 @@ def float_dtype(x: Tensor, default: str) -> str:
     return dtype_of(x) if keras.backend.is_float_dtype(x.dtype) else default
 
 
+def wide_dtype(x: Tensor) -> str:
+    return "float64" if dtype_of(x) == "float64" else "float32"
+
+
 def like(value: Tensor, x: Tensor) -> Tensor:
-    """`value` in the dtype of `x`. `ops.cast`, and JAX, take a Python number through float32."""
+    """`value` in the dtype of `x`."""
+    if ON_TORCH and isinstance(value, int | float):
+        return x.new_full((), value)  # Keras's way is slow, and for 0.0 breaks a compiled graph.
+    return as_tensor(value, dtype_of(x))
+
+
+def as_tensor(value: Tensor, dtype: str) -> Tensor:
+    """`ops.cast`, and JAX, would take a Python number through float32."""
     if isinstance(value, keras.Variable) or ops.is_tensor(value):
-        return ops.cast(value, dtype_of(x))
-    exact = np.asarray(value, "float64") if dtype_of(x) == "float64" else value
-    return ops.convert_to_tensor(exact, dtype_of(x))
+        return ops.cast(value, dtype)
+    exact = np.asarray(value, "float64") if dtype == "float64" else value
+    return ops.convert_to_tensor(exact, dtype)
 
 
-def activation(*, widen: bool) -> Callable[[Function], Function]:
-    """Register a formula with Keras and hand it a floating-point tensor.
+def widened(formula: Formula, x: Tensor, **arguments: Any) -> Tensor:
+    """`formula` in at least float32, rounded once to the dtype of `x`."""
+    return ops.cast(formula(ops.cast(x, wide_dtype(x)), **arguments), dtype_of(x))
 
-    With `widen`, half types are computed in float32 and rounded once. A formula that only
-    selects is exact in any dtype and needs none.
-    """
 
-    def decorate(formula: Function) -> Function:
-        parameters = list(inspect.signature(formula).parameters)[1:]
+def sum_to(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The sum of `x` over the axes along which a tensor of `shape` broadcasts against it."""
+    padded = (1,) * (len(x.shape) - len(shape)) + tuple(shape)
+    shared = [axis for axis, size in enumerate(padded) if size == 1]
+    return ops.reshape(ops.sum(x, axis=shared) if shared else x, shape)
 
-        @functools.wraps(formula)
-        def function(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if keras.backend.is_keras_tensor(x):
-                # One node per activation, which `swap_activations` can find again.
-                arguments = dict(zip(parameters[: len(args)], args, strict=True), **kwargs)
-                dtype = float_dtype(x, keras.config.floatx())
-                return keras.layers.Lambda(function, arguments=arguments, dtype=dtype)(x)
-            x = ops.convert_to_tensor(x)
-            dtype = float_dtype(x, keras.config.floatx())
-            working = "float32" if widen and dtype != "float64" else dtype
-            return ops.cast(formula(ops.cast(x, working), *args, **kwargs), dtype)
 
-        return cast(Function, register(function))
-
-    return decorate
+def unmasked_or_zero(x: Tensor, mask: Tensor) -> Tensor:
+    """`x` with zeros at the steps that `mask` hides."""
+    if mask is None:
+        return x
+    trailing = list(range(len(mask.shape), len(x.shape)))
+    return ops.where(ops.expand_dims(mask, trailing) if trailing else mask, x, like(0, x))

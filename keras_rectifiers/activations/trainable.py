@@ -173,6 +173,8 @@ class JumpReLU(TrainableRectifier):
 
     The threshold learns from the inputs within `bandwidth`/2 of it. It is raised to at least
     1e-6 at initialization and after each update, whatever constraint is given.
+
+    `l0` times the mean count of active outputs per example is added to the losses.
     """
 
     function = functions.jump_relu
@@ -185,6 +187,7 @@ class JumpReLU(TrainableRectifier):
         bandwidth: float = 0.001,
         axis: int | None = -1,
         channels: int | None = None,
+        l0: float = 0.0,
         **kwargs: Any,
     ) -> None:
         if isinstance(threshold_initializer, numbers.Real):
@@ -192,6 +195,15 @@ class JumpReLU(TrainableRectifier):
         threshold = (threshold_initializer, threshold_regularizer, threshold_constraint)
         super().__init__({"threshold": threshold}, axis, channels, **kwargs)
         self.bandwidth = check.positive("bandwidth", bandwidth)
+        self.l0 = check.non_negative("l0", l0)
+
+    def call(self, inputs: Tensor, training: bool = False, mask: Tensor = None) -> Tensor:
+        if self.l0:
+            x = self._as_float(inputs)
+            active = functions.count_above(x, **self._arguments(x, training), counted=mask)
+            examples = ops.maximum(ops.shape(x)[0], 1) if len(x.shape) else 1
+            self.add_loss(self.l0 * active / like(examples, active))
+        return super().call(inputs)
 
     def _weight_options(self, name: str) -> dict[str, Any]:
         options = super()._weight_options(name)

@@ -1,150 +1,230 @@
-"""Copying a trained model, whatever its classes."""
+"""Copying a model object by object, so that nothing depends on its config or its constructor.
 
-import inspect
-import tempfile
+Layers, variables and the rest of Keras's objects are copied, as are containers and arrays. Any
+other object or function is copied if it holds a layer or a variable, and is otherwise shared:
+a lock, a log or a lookup table serves both models.
+"""
+
+import collections
+import contextlib
+import copy
+import enum
+import functools
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
+import numpy as np
 
-from . import slots
-from .identify import is_from_keras, is_stock, name_of
-from .inspection import Layer, children, walk
+from .. import keras_private
+from . import traced
+from .identify import package_of
+from .inspection import Layer, intercepting, walk
 
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
+_VALUES = (np.ndarray, np.random.Generator, np.random.RandomState, random.Random)
+_STATEFUL = (keras.Operation, keras.Variable, keras.metrics.Metric, keras.optimizers.Optimizer)
+_CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+_SEEN_THROUGH = (*_CONTAINERS, tuple, functools.partial, types.FunctionType, types.MethodType)
 
 
 def copy_of(model: Layer) -> Layer:
-    """A model of the same class, with the same weights, flags and vocabularies in new variables."""
-    layers = [model, *walk(model).values()]
-    custom = {type(x).__name__: type(x) for x in layers if not is_stock(x)}
-    copier = _Copier()
-    with keras.saving.custom_object_scope(custom), slots.blank_weights():
-        result = copier.copy_once(model)
-    if shared := set(map(id, layers)) & set(map(id, walk(result).values())):
-        name = next(layer.name for layer in layers if id(layer) in shared)
-        raise ValueError(
-            f"Can't copy the layer {name!r}: its holder's config brings back that very layer. "
-            "Make it in the holder's __init__, or pass it as an argument that get_config returns."
-        )
-    _copy_state(model, result, set())
-    return result
+    """The same model in new objects and variables, with optimizers that have taken no step."""
+    return _Copier(is_trial=False).run(model)
 
 
-def completed(config: dict[str, Any], layer: Layer) -> dict[str, Any]:
-    """`config` with the arguments that it forgot, as keras-hub's Llama does its tied embeddings."""
-    if hasattr(type(layer), "original") and "edits" in config:
-        return config
-    own, parameters = slots.attributes(layer), inspect.signature(type(layer).__init__).parameters
-    return config | {
-        name: own[name]
-        for name, parameter in parameters.items()
-        if name in own.keys() - config.keys()
-        and isinstance(own[name], _PLAIN)
-        and type(own[name]) is type(parameter.default)
-        and own[name] != parameter.default
-    }
+def trial_copy_of(model: Layer) -> Layer:
+    """A copy to patch and run. Nothing in it is traced, so that all of its code can be watched.
 
-
-def _is_graph(layer: Layer) -> bool:
-    """A model that is no more than its layers."""
-    return is_from_keras(layer) and isinstance(layer, keras.Sequential | keras.Function)
+    It borrows the model's weights, so it may only run in a `keras.StatelessScope`.
+    """
+    wrappers = [x for x in walk(model).values() if isinstance(x, keras.layers.TorchModuleWrapper)]
+    unprotected = {id(weight) for wrapper in wrappers for weight in wrapper.weights}
+    weights = [weight for weight in model.weights if id(weight) not in unprotected]
+    copier = _Copier(is_trial=True)
+    copier.copies |= {id(item): item for weight in weights for item in (weight, weight.value)}
+    return copier.run(model)
 
 
 class _Copier:
-    def __init__(self) -> None:
-        self.copies: dict[int, Layer] = {}
+    """Makes each object empty and fills it later, as a deep network is too deep to recurse into."""
 
-    def copy_once(self, layer: Layer) -> Layer:
-        """Shared layers stay shared."""
-        if id(layer) not in self.copies:
-            self.copies[id(layer)] = self._rebuild(layer)
-        return self.copies[id(layer)]
+    def __init__(self, is_trial: bool) -> None:
+        self.is_trial = is_trial
+        self.copies: dict[int, Any] = {}
+        self._originals: list[Any] = []  # Also keeps them alive, so that no id is used twice.
+        self._unfilled: collections.deque[Callable[[], None]] = collections.deque()
+        self._proxies: list[tuple[Any, Any]] = []  # With their contents, the outer ones first.
 
-    def _rebuild(self, layer: Layer) -> Layer:
-        if _is_graph(layer):
-            return keras.models.clone_model(layer, clone_function=self.copy_once)
-        try:
-            config = dict(layer.get_config())
-            if not is_stock(layer):
-                config = completed(config, layer)
-            if type(layer) is keras.layers.Lambda:  # Its config can't bring back a Python lambda.
-                shape = config.get("output_shape")
-                config |= {
-                    "function": layer.function,
-                    "arguments": layer.arguments,
-                    "mask": layer.mask,
-                }
-                return keras.layers.Lambda(
-                    **config | {"output_shape": None if isinstance(shape, dict) else shape}
-                )
-            if is_stock(layer) and "activation" in config:
-                owner: Any = getattr(layer, "cell", layer)
-                config["activation"] = owner.activation
-            return type(layer).from_config({k: self._own(v) for k, v in config.items()})
-        except (TypeError, NotImplementedError, AttributeError) as error:
-            raise ValueError(
-                f"Can't copy the layer {layer.name!r}. Give {type(layer).__name__} a get_config "
-                "from which from_config can make it again, as saving the model needs too."
-            ) from error
+    def run(self, model: Layer) -> Layer:
+        with intercepting:  # An export in another thread may have patched the model.
+            result = self.copy(model)
+            while self._unfilled:
+                self._unfilled.popleft()()
+        for proxy, contents in reversed(self._proxies):
+            type(proxy).__init__(proxy, contents)
+        for original in self._originals:
+            if self.copies[id(original)] is not original and _extends(original, "keras"):
+                keras_private.rewire(original, self.copies)
+        return result
 
-    def _own(self, value: Any) -> Any:
-        """A config's value, with copies of the layers that it holds as they are."""
-        if isinstance(value, keras.layers.Layer):
-            return self.copy_once(value)
-        if isinstance(value, list | tuple) and any(
-            isinstance(x, keras.layers.Layer) for x in value
-        ):
-            return list(map(self._own, value))
-        return value
+    def copy(self, item: Any) -> Any:
+        if type(item) in _PLAIN:
+            return item
+        if id(item) not in self.copies:
+            self._originals.append(item)
+            self.copies[id(item)] = self._new(item)
+        return self.copies[id(item)]
 
+    def _new(self, item: Any) -> Any:
+        kind = type(item)
+        if isinstance(item, type | types.ModuleType | enum.Enum):
+            return item
+        if isinstance(item, _VALUES) or _is_backend_variable(item) or _is_jax_array(item):
+            return copy.deepcopy(item)
+        if isinstance(item, keras.optimizers.Optimizer):
+            return None if self.is_trial else keras_private.fresh_optimizer(item)
+        if isinstance(item, keras.layers.TFSMLayer):
+            return self._loaded_again(item)
+        if _extends(item, "wrapt"):  # TensorFlow's proxies for tuples and dicts.
+            place, contents = len(self._proxies), self.copy(item.__wrapped__)
+            self._proxies.insert(place, (proxy := kind.__new__(kind, contents), contents))
+            return proxy
+        if issubclass(kind, tuple):
+            return tuple.__new__(kind, map(self.copy, item))
+        if base := next((base for base in _CONTAINERS if issubclass(kind, base)), None):
+            return self._empty(item, base)
+        if traced.has_source(item):
+            source = self.copy(item.python_function)
+            if self.is_trial:
+                return source
+            return item if source is item.python_function else traced.like(item, source)
+        if _extends(item, "keras", "keras_rectifiers") or _is_a(item, "torch.nn", "Module"):
+            return self._empty(item, object)
+        return self._new_holder(item) if _holds_state(item) else item
 
-def _copy_state(old: Layer, new: Layer, done: set[int]) -> None:
-    if id(new) in done:
-        return
-    done.add(id(new))
-    if old.trainable != new.trainable:
-        new.trainable = old.trainable  # It spreads inwards, so the inner layers come after.
-    if old.built and not new.built and old.get_build_config():
-        new.build_from_config(old.get_build_config())
-        new.built = True
-    if not is_stock(old):  # Settings that were changed after construction.
-        own = slots.attributes(old)
-        plain = {
-            k: v
-            for k, v in own.items()
-            if isinstance(v, _PLAIN) or (name_of(v) and not isinstance(v, keras.Operation))
-        }
-        new.__dict__.update(
-            {
-                k: v
-                for k, v in plain.items()
-                if not isinstance(getattr(new, k, None), keras.Operation)
-            }
+    def _new_holder(self, item: Any) -> Any:
+        if isinstance(item, types.MethodType):
+            return types.MethodType(self.copy(item.__func__), self.copy(item.__self__))
+        if isinstance(item, functools.partial):
+            keywords = {name: self.copy(value) for name, value in item.keywords.items()}
+            return functools.partial(self.copy(item.func), *map(self.copy, item.args), **keywords)
+        if isinstance(item, types.FunctionType):
+            return self._new_function(item)
+        if isinstance(item, types.SimpleNamespace):
+            return self._empty(item, types.SimpleNamespace)
+        with contextlib.suppress(TypeError):  # It is written in C, and has more than attributes.
+            return self._empty(item, object)
+        return item
+
+    def _new_function(self, old: types.FunctionType) -> types.FunctionType:
+        cells = tuple(types.CellType() for _ in old.__closure__ or ())
+        new = types.FunctionType(old.__code__, old.__globals__, old.__name__, None, cells)
+
+        def fill() -> None:
+            for cell, old_cell in zip(cells, old.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # The cell is empty.
+                    cell.cell_contents = self.copy(old_cell.cell_contents)
+            for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+                setattr(new, name, self.copy(getattr(old, name)))
+            new.__qualname__, new.__module__ = old.__qualname__, old.__module__
+
+        self._unfilled.append(fill)
+        return new
+
+    def _empty(self, old: Any, base: Any) -> Any:
+        new = base.__new__(type(old))
+        # Objects go first, since one that is a key may need its attributes for its hash.
+        add = self._unfilled.appendleft if base is object else self._unfilled.append
+        add(functools.partial(self._fill, old, new, base))
+        return new
+
+    def _fill(self, old: Any, new: Any, base: Any) -> None:
+        """Past the class's own methods, which would track or check each item again."""
+        for name, value in keras_private.to_copy(old, _attributes(old)).items():
+            if name in getattr(old, "__dict__", ()):
+                vars(new)[name] = self.copy(value)
+            else:
+                object.__setattr__(new, name, self.copy(value))
+        if issubclass(base, dict):
+            for key, value in list(base.items(old)):
+                base.__setitem__(new, self.copy(key), self.copy(value))
+            if isinstance(old, collections.defaultdict):
+                new.default_factory = self.copy(old.default_factory)
+        elif base in _CONTAINERS:
+            limit = [old.maxlen] if base is collections.deque else []
+            base.__init__(new, map(self.copy, list(base.__iter__(old))), *limit)
+        elif self.is_trial and isinstance(new, keras.layers.Layer):
+            vars(new).update(traced.plain_methods(new))
+
+    def _loaded_again(self, old: Layer) -> Layer:
+        """A loaded graph is bound to the variables that were loaded with it."""
+        new = type(old)(**old.get_config())
+        new.set_weights(old.get_weights())
+        self.copies |= {id(a): b for a, b in zip(old.weights, new.weights, strict=True)}
+        wiring = keras_private.to_copy(old, keras_private.wiring_of(old))
+        self._unfilled.append(
+            lambda: vars(new).update(zip(wiring, map(self.copy, wiring.values()), strict=True))
         )
-    if old.quantization_mode and not new.quantization_mode and not children(old):
-        new.quantize(old.quantization_mode)
-    elif old.dtype_policy != new.dtype_policy and not old.quantization_mode:
-        new.dtype_policy = old.dtype_policy
-    inner = children(old), children(new)
-    if [type(x).__name__ for x in inner[0]] != [type(x).__name__ for x in inner[1]]:
-        raise ValueError(
-            f"Can't copy the layer {old.name!r}: made again from its config and built, it holds "
-            "other layers. Make them in __init__ or build, from arguments that get_config returns."
-        )
-    # The steps that saving and loading take, so that adapted layers come across whole.
-    store: dict[str, Any] = {}
-    old.save_own_variables(store)
-    new.load_own_variables(store)
-    if hasattr(old, "save_assets"):
-        with tempfile.TemporaryDirectory() as folder:
-            old.save_assets(folder)
-            new.load_assets(folder)
-    for a, b in zip(*inner, strict=True):
-        _copy_state(a, b, done)
-    for old_weight, new_weight in zip(_own_weights(old), _own_weights(new), strict=True):
-        new_weight.trainable = old_weight.trainable
+        return new
 
 
-def _own_weights(layer: Layer) -> list[Any]:
-    inner = {id(weight) for child in children(layer) for weight in child.weights}
-    return [weight for weight in layer.weights if id(weight) not in inner]
+def _attributes(item: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and those in its slots."""
+    state: Any = object.__getstate__(item)
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: value for part in parts for name, value in dict(part or {}).items()}
+
+
+def _extends(item: Any, *packages: str) -> bool:
+    return any(package_of(cls.__module__) in packages for cls in type(item).__mro__)
+
+
+def _is_a(item: Any, library: str, name: str) -> bool:
+    """`isinstance`, without importing a backend that isn't in use."""
+    module = sys.modules.get(library)
+    return module is not None and isinstance(item, getattr(module, name))
+
+
+def _is_jax_array(item: Any) -> bool:
+    """One can't change, but a training step takes over its memory."""
+    return _is_a(item, "jax", "Array") and not item.is_deleted()
+
+
+def _is_backend_variable(item: Any) -> bool:
+    return _is_a(item, "tensorflow", "Variable") or (
+        _is_a(item, "torch", "Tensor") and item.is_leaf
+    )
+
+
+def _holds_state(item: Any) -> bool:
+    """Whether it has a layer or a variable, directly or through containers and functions."""
+    seen, parts = {id(item)}, list(_parts(item))
+    while parts:
+        part = parts.pop()
+        if type(part) in _PLAIN or id(part) in seen:
+            continue
+        seen.add(id(part))
+        if isinstance(part, _STATEFUL) or _is_backend_variable(part):
+            return True
+        if isinstance(part, _SEEN_THROUGH):
+            parts.extend(_parts(part))
+    return False
+
+
+def _parts(item: Any) -> Iterable[Any]:
+    if isinstance(item, dict):
+        return item.values()
+    if isinstance(item, (*_CONTAINERS, tuple)):
+        return item
+    if isinstance(item, types.MethodType):
+        return item.__self__, item.__func__
+    if isinstance(item, functools.partial):
+        return item.func, item.args, item.keywords
+    if isinstance(item, types.FunctionType):
+        filled = [cell for cell in item.__closure__ or () if cell != types.CellType()]
+        return *(cell.cell_contents for cell in filled), item.__defaults__, item.__kwdefaults__
+    return () if traced.is_traced(item) else _attributes(item).values()

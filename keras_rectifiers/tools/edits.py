@@ -8,18 +8,19 @@ whose config is the old one and a list of the edits, which loading makes again.
 import contextlib
 import copy
 import functools
+import inspect
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
+from .. import keras_private
 from ..activations.gated import Gated
 from ..activations.tensors import register
 from . import slots
-from .copying import completed
 from .identify import is_stock
-from .inspection import Layer, replaced
+from .inspection import Layer
 
 # "route" and "slot" as a Site has them, "layer" as Keras serializes it, and its input's "shape".
 Edit = dict[str, Any]
@@ -53,7 +54,7 @@ def _make(model: Layer, edit: Edit) -> list[Layer]:
     if not new.built and edit["shape"] is not None:
         new.build(tuple(edit["shape"]))
     if not slot:
-        slots.turn_into(trail.pop(), new, trail[-1])
+        keras_private.turn_into(trail.pop(), new, trail[-1])
         return trail
     holder = trail[-1]
     if not is_stock(holder):
@@ -74,10 +75,21 @@ class _Record:
 
 
 def _original_config(layer: Layer) -> dict[str, Any]:
-    with contextlib.ExitStack() as stack:
-        for name, value in getattr(vars(layer).get("_swaps"), "before", {}).items():
-            stack.enter_context(replaced(vars(layer), name, value))
-        return completed(getattr(type(layer), "original", type(layer)).get_config(layer), layer)
+    """The config of the layer as it was before its edits."""
+    original: Any = getattr(type(layer), "original", type(layer))
+    before = object.__new__(type(layer))
+    vars(before).update(vars(layer) | getattr(vars(layer).get("_swaps"), "before", {}))
+    config = original.get_config(before)
+    # A config may forget an argument, as keras-hub's Llama does its tied embeddings.
+    own = keras_private.attributes(before)
+    return config | {
+        name: own[name]
+        for name, parameter in inspect.signature(original.__init__).parameters.items()
+        if name in own.keys() - config.keys()
+        and isinstance(own[name], bool | int | float | str)
+        and type(own[name]) is type(parameter.default)
+        and own[name] != parameter.default
+    }
 
 
 def _described_by(layer: Layer) -> set[int]:

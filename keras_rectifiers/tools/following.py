@@ -9,8 +9,9 @@ from typing import Any
 import keras
 from keras import layers, ops, tree
 
+from ..activations.layers import TopK
+from ..keras_private import mask_of
 from .inspection import Layer
-from .slots import mask_of
 
 # After these the channels are last, whatever came in.
 _RESETTING = (
@@ -91,6 +92,8 @@ class Follower:
         """The axis of the units of `x`, which `layer` is handing to `activation`."""
         for item in (activation, layer):
             if getattr(item, "channels", ()) != () and item.axis is not None:  # One of ours.
+                return item.axis
+            if isinstance(item, TopK):
                 return item.axis
             if isinstance(item, layers.PReLU) and item.shared_axes:
                 own = [axis for axis in range(1, len(x.shape)) if axis not in item.shared_axes]

@@ -1,4 +1,4 @@
-"""Looking inside a model through Keras's public surface: its layers, and their calls."""
+"""Looking inside a model: its layers, and their calls."""
 
 import contextlib
 import functools
@@ -9,13 +9,14 @@ from typing import Any
 
 import keras
 
+from .. import keras_private
 from .identify import is_from_keras, name_of
 
 __all__ = ["children", "intercept", "is_from_keras", "is_plain_model", "name_of", "paths", "walk"]
 
 Layer = Any
 
-_intercepting = threading.RLock()
+intercepting = threading.RLock()  # Held while any layer is patched.
 
 
 def is_plain_model(layer: Layer) -> bool:
@@ -30,9 +31,7 @@ def children(layer: Layer, operations: bool = False) -> list[Layer]:
     if operations and isinstance(layer, keras.Function):
         held = [*layer.operations, *held]
     if not (isinstance(layer, keras.Model) and is_from_keras(layer)):
-        # A Sequential keeps a functional twin of itself.
-        own = {k: v for k, v in vars(layer).items() if k != "_functional"}
-        held += _layers_in(own)
+        held += _layers_in(keras_private.without_twin(layer))
     unique = {id(child): child for child in held if child is not layer}
     return [child for child in unique.values() if not isinstance(child, keras.layers.InputLayer)]
 
@@ -89,7 +88,7 @@ def intercept(layers: Iterable[Layer], around: Callable[..., Any]) -> Iterator[N
         vars(route)["__signature__"] = inspect.signature(call)
         return route
 
-    with _intercepting, contextlib.ExitStack() as restore:
+    with intercepting, contextlib.ExitStack() as restore:
         for layer in layers:
             name = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
             restore.enter_context(replaced(vars(layer), name, routed(layer, getattr(layer, name))))

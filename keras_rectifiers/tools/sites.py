@@ -1,17 +1,24 @@
 """Finding every place where a model applies an activation."""
 
+import dataclasses
+import functools
+import inspect
+import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import keras
 
-from . import running, slots
-from .identify import is_stock, name_of
+from .. import keras_private
+from . import running, slots, watching
+from .copying import trial_copy_of
+from .identify import inherited_name, is_stock, name_of
 from .inspection import Layer, walk
 from .slots import Address
 
 Role = Literal["layer", "argument", "attribute", "code"]
+_SETTING_UP = ("__init__", "build", "get_config")
 
 
 @dataclass(frozen=True)
@@ -38,39 +45,53 @@ class Site:
     route: tuple[Address, ...] = field(repr=False)
     slot: Address = field(repr=False)
     shape: tuple[int, ...] | None = field(repr=False)  # Of its input, if the model was run.
+    dtype: str | None = field(repr=False)
 
     @property
     def replaceable(self) -> bool:
         return self.role != "code"
 
+    def layer_in(self, copy: Layer) -> Layer:
+        """What stands in the place of `layer` in a copy of the model."""
+        return functools.reduce(slots.follow, self.route, copy)
+
 
 def find_sites(model: Layer, sample: Any = None) -> list[Site]:
     """Every use of an activation in `model`, once.
 
-    A model with code of its own is run to find them: on `sample`, a batch of inputs, or on ones.
-    If it hasn't been built and there is no sample, only what it holds is listed.
+    A model with code of its own is run to find them: on `sample`, a batch of inputs, or on made-up
+    ones. If it hasn't been built and there is no sample, only what it holds is listed.
     """
-    if not model.built and sample is None:
+    if not has_own_code(model) or (not model.built and sample is None):
         return sites_in(model, None)
-    return sites_in(model, running.observe(model, sample) if has_own_code(model) else None)
+    return running.on_some_inputs(model, sample, lambda inputs: watched_sites(model, inputs)[0])
+
+
+def watched_sites(model: Layer, inputs: Any) -> tuple[list[Site], watching.Observed]:
+    """The sites that a run on `inputs` shows. It is a copy that runs."""
+    running.build(model, inputs)
+    trial = trial_copy_of(model)
+    observed = watching.observe(trial, inputs)
+    sites = sites_in(trial, observed)
+    return [dataclasses.replace(site, layer=site.layer_in(model)) for site in sites], observed
 
 
 def has_own_code(model: Layer) -> bool:
     def is_open(layer: Layer) -> bool:
-        own = slots.attributes(layer).get("activation")
+        own = keras_private.attributes(layer).get("activation")
         is_custom = callable(own) and not isinstance(own, keras.Operation) and not name_of(own)
-        return running.runs_own_code(layer) or (is_custom and own is not keras.activations.linear)
+        return watching.runs_own_code(layer) or (is_custom and own is not keras.activations.linear)
 
     return any(map(is_open, (model, *walk(model).values())))
 
 
-def sites_in(model: Layer, observed: running.Observed | None) -> list[Site]:
+def sites_in(model: Layer, observed: watching.Observed | None) -> list[Site]:
     return list(_Search(observed).visit(model, "", (), False))
 
 
 class _Search:
-    def __init__(self, observed: running.Observed | None) -> None:
-        self.ran, self.observed = observed is not None, observed or running.Observed()
+    def __init__(self, observed: watching.Observed | None) -> None:
+        self.observed = observed or watching.Observed()
         self.seen: set[int] = set()
 
     def visit(
@@ -81,20 +102,11 @@ class _Search:
         self.seen.add(id(layer))
 
         def site(name: str, role: Role, slot: Address = (), given: Any = None) -> Site:
-            shape = self.observed.shapes.get(
-                (id(layer), slot) if given is None else (id(given), ())
-            )
+            key = (id(layer), slot) if given is None else (id(given), ())
+            shape, dtype = self.observed.inputs.get(key, (None, None))
             suffix = [str(step) for step in slot] if role == "attribute" else []
-            return Site(
-                name,
-                "/".join([path or layer.name, *suffix]),
-                layer,
-                role,
-                recurrent,
-                route,
-                slot,
-                shape,
-            )
+            whole = "/".join([path or layer.name, *suffix])
+            return Site(name, whole, layer, role, recurrent, route, slot, shape, dtype)
 
         if name := name_of(layer):
             yield site(name, "layer")
@@ -119,10 +131,35 @@ class _Search:
                 inner_path = f"{path}/{item.name}" if path else item.name
                 yield from self.visit(item, inner_path, (*route, address), recurrent_inside)
             elif not is_argument and not is_stock(layer):
-                name = called if self.ran else name_of(item)
-                if name:
+                was_run = (id(layer), address) in self.observed.called
+                name = called if was_run else name_of(item)
+                if name and (was_run or not _is_only_handed_on(layer, address, item)):
                     yield site(name, "attribute", address)
-        yield from (site(name, "code") for name in sorted(self.observed.in_code.get(id(layer), ())))
+        fixed = set(self.observed.in_code.get(id(layer), ()))
+        # A subclass with a `call` of its own does more than the activation that it extends.
+        if not isinstance(layer, keras.layers.Activation) and (name := inherited_name(layer)):
+            fixed.add(name)
+        yield from (site(name, "code") for name in sorted(fixed))
+
+
+def _is_only_handed_on(layer: Layer, address: Address, function: Any) -> bool:
+    """Whether the layer gives `function` to a sublayer, and else keeps it only for its config."""
+    inner = (item for child in walk(layer).values() for _, item in slots.held_by(child))
+    if not any(item is function for item in inner):
+        return False
+    codes = [
+        method.__code__
+        for cls in set(type(layer).__mro__) - set(keras.Model.__mro__)
+        for name, member in vars(cls).items()
+        if name not in _SETTING_UP and inspect.isfunction(method := _source_of(member))
+    ]
+    for code in codes:  # The list grows by the functions inside each.
+        codes += [item for item in code.co_consts if isinstance(item, types.CodeType)]
+    return not any(address[0] in code.co_names for code in codes)
+
+
+def _source_of(member: Any) -> Any:
+    return inspect.unwrap(getattr(member, "fget", member))
 
 
 def _has_activation_argument(layer: Layer) -> bool:

@@ -1,5 +1,6 @@
 """What each activation of a model does on some data."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -10,12 +11,15 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import ops
 
+from ..activations import arguments as check
+from ..data import batching
 from . import running, slots
+from .copying import trial_copy_of
 from .following import Follower
 from .inspection import intercept, walk
-from .sites import Site, find_sites
+from .sites import Site, has_own_code, sites_in, watched_sites
 
 _NOT_PER_UNIT = {"softmax", "log_softmax", "sparsemax", "glu"}
 
@@ -27,6 +31,7 @@ class SiteStats:
     Attributes:
         dead: The share of units that were never active.
         sparsity: The share of outputs that were exactly 0.
+        firing: For each unit, the share of its outputs that were active.
     """
 
     activation: str
@@ -35,6 +40,7 @@ class SiteStats:
     sparsity: float
     mean: float
     std: float
+    firing: np.ndarray = dataclasses.field(repr=False, compare=False)
 
 
 class Stats(dict[str, SiteStats]):
@@ -67,19 +73,19 @@ def _printable(path: str) -> str:
 def activation_stats(model: Any, data: Any, batch_size: int = 128) -> Stats:
     """Run `model` at inference over `data`, a batch at a time, and sum up each activation.
 
-    `data` is an array, a list or dict of arrays, or batches: a `tf.data` dataset, a
-    `keras.utils.PyDataset` or another iterable, of inputs or of `(inputs, labels)`.
-    A keras-hub task's data goes through its preprocessor. Masked steps don't count.
+    `data` is whatever `fit` or an export takes: arrays, a table, a file or a dataset, with labels
+    or without. A keras-hub task's data goes through its preprocessor. Masked steps don't count.
     """
-    if isinstance(data, tuple) and len(getattr(model, "inputs", ())) == 1:
-        data = data[0]  # Inputs and labels, as for `validation_data`.
-    batches = _batches(data, batch_size)
-    if (first := next(batches, None)) is None:
-        raise ValueError("`data` holds no examples. A generator can only be read once.")
-    if not (sites := find_sites(model, first)):
+    batches = batching.batches(model, data, check.count("batch_size", batch_size))
+    first = next(batches)
+    running.build(model, first)
+    trial = trial_copy_of(model)
+    sites = watched_sites(model, first)[0] if has_own_code(model) else sites_in(model, None)
+    if not sites:
         raise ValueError(f"The model {model.name!r} applies no activation that we know.")
+    sites = [dataclasses.replace(site, layer=site.layer_in(trial)) for site in sites]
     tallies = {id(site): _Tally(site) for site in sites if not _why_not(site)}
-    _measure(model, list(tallies.values()), itertools.chain([first], batches))
+    _measure(trial, list(tallies.values()), itertools.chain([first], batches))
     stats = Stats()
     for site in sites:
         tally, path = tallies.get(id(site)), site.path
@@ -102,7 +108,7 @@ def _why_not(site: Site) -> str | None:
     return "it is fixed in the layer's code" if site.role == "code" else None
 
 
-def _measure(model: Any, tallies: list["_Tally"], batches: Iterator[Any]) -> None:
+def _measure(trial: Any, tallies: list["_Tally"], batches: Iterator[Any]) -> None:
     follower = Follower()
     by_layer = {id(t.site.layer): t for t in tallies if not t.site.slot}
 
@@ -119,13 +125,15 @@ def _measure(model: Any, tallies: list["_Tally"], batches: Iterator[Any]) -> Non
         return follower.around(layer, call, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(intercept([model, *walk(model, operations=True).values()], around))
+        stack.enter_context(intercept([trial, *walk(trial, operations=True).values()], around))
         for tally in tallies:
             if slot := tally.site.slot:
                 spy = functools.partial(counted, tally, slots.follow(tally.site.layer, slot))
                 stack.enter_context(slots.lent(tally.site.layer, slot, spy))
+        # One scope for all batches: a stateful layer carries on as in `predict`, but only in here.
+        stack.enter_context(keras.StatelessScope())
         for batch in batches:
-            model(running.prepared(model, batch), training=False)
+            trial(batch, training=False)
 
 
 class ActivationStatsLogger(keras.callbacks.Callback):
@@ -140,10 +148,8 @@ class ActivationStatsLogger(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         for path, stats in activation_stats(self.model, self.data, self.batch_size).items():
-            figures = dataclasses.asdict(stats)
-            logs.update(
-                {f"{path}/{key}": figures[key] for key in ("dead", "sparsity", "mean", "std")}
-            )
+            keys = ("dead", "sparsity", "mean", "std")
+            logs.update({f"{path}/{key}": getattr(stats, key) for key in keys})
 
 
 class _Tally:
@@ -153,7 +159,9 @@ class _Tally:
         self.site = site
         self.count = self.zeros = 0
         self.mean = self.squares = 0.0
-        self.alive: dict[int, np.ndarray] = {}  # By width, as a shared layer can see several.
+        # By width, as a shared layer can see several: each unit's active outputs, and all of them.
+        self.active: dict[int, np.ndarray] = {}
+        self.rows: collections.Counter[int] = collections.Counter()
 
     def add(self, outputs: Any, rest: Any, mask: Any, axis: int) -> None:
         y, rest = (ops.convert_to_numpy(x).astype(float) for x in (outputs, rest))
@@ -166,7 +174,8 @@ class _Tally:
         if not y.size:
             return
         width = y.shape[-1] if y.ndim > 1 else 1
-        self.alive[width] = self.alive.get(width, False) | active.reshape(-1, width).any(axis=0)
+        self.active[width] = self.active.get(width, 0) + active.reshape(-1, width).sum(axis=0)
+        self.rows[width] += y.size // width
         # Chan's update: a sum of squares would lose the spread under a large mean.
         total, step = self.count + y.size, y.mean() - self.mean
         self.squares += y.var() * y.size + step**2 * self.count * y.size / total
@@ -175,30 +184,7 @@ class _Tally:
         self.count = total
 
     def result(self) -> SiteStats:
-        alive = np.concatenate(list(self.alive.values()))
+        firing = np.concatenate([count / self.rows[width] for width, count in self.active.items()])
         std = float(np.sqrt(self.squares / self.count))
-        dead, sparsity = float((~alive).mean()), self.zeros / self.count
-        return SiteStats(self.site.name, alive.size, dead, sparsity, float(self.mean), std)
-
-
-def _batches(data: Any, batch_size: int) -> Iterator[Any]:
-    if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
-        raise ValueError(f"`batch_size` must be at least 1. Received: batch_size={batch_size!r}")
-    if hasattr(data, "to_numpy"):  # A pandas table.
-        data = data.to_numpy()
-    if isinstance(data, list | tuple) and data and isinstance(data[0], str):
-        data = np.array(data, object)
-    if hasattr(data, "shape") or isinstance(data, list | tuple | dict):
-        lengths = {array.shape[0] if np.ndim(array) else None for array in tree.flatten(data)}
-        if len(lengths) != 1 or None in lengths:
-            raise ValueError(
-                "`data` must be one array per input of the model, all with the same number of "
-                f"examples. Received lengths: {lengths}"
-            )
-        for start in range(0, lengths.pop() or 0, batch_size):
-            yield tree.map_structure(lambda array, i=start: array[i : i + batch_size], data)
-        return
-    if isinstance(data, keras.utils.PyDataset):
-        data = map(data.__getitem__, range(len(data)))
-    for batch in data:
-        yield batch[0] if isinstance(batch, tuple | list) else batch
+        dead, sparsity = float((firing == 0).mean()), self.zeros / self.count
+        return SiteStats(self.site.name, firing.size, dead, sparsity, float(self.mean), std, firing)

@@ -8,11 +8,11 @@ import keras
 
 from ..activations import registry
 from ..activations.trainable import TrainableRectifier
-from . import edits, running, slots, unmasked
+from . import edits, proof, running, slots, unmasked
 from .copying import copy_of
 from .identify import KNOWN_NAMES
 from .inspection import Layer
-from .sites import Site, has_own_code, sites_in
+from .sites import Site, has_own_code, sites_in, watched_sites
 
 Selector = str | Iterable[str] | Callable[[Site], bool]
 
@@ -24,14 +24,15 @@ def swap_activations(model: Any, old: Selector, new: Any, sample: Any = None) ->
         old: A name, several names, or a predicate that is given each `Site`.
         new: A name, or a layer to serve as a template. Each site gets its own instance, with
             fresh weights and its own seed.
-        sample: A batch of inputs, for a model with code of its own that can't run on ones.
+        sample: A batch of inputs, for a model that can't run on made-up ones.
 
     Raises:
-        ValueError: Nothing matches, or a match can't be changed. No swap is ever partial.
+        ValueError: Nothing matches, a match can't be changed, or the copy differs from the model
+            in anything else. No swap is ever partial.
     """
     template = _template(new)
-    observed = running.observe(model, sample) if has_own_code(model) else None
-    chosen = _choose(sites_in(model, observed), old)
+    inputs, sites, outside = _survey(model, sample)
+    chosen = _choose(sites, old)
     if stuck := [site for site in chosen if not site.replaceable]:
         places = ", ".join(f"{site.name} in {site.path!r}" for site in stuck)
         raise ValueError(
@@ -49,9 +50,25 @@ def swap_activations(model: Any, old: Selector, new: Any, sample: Any = None) ->
             change["layer"] = unmasked.wrapped(change["layer"])
     with keras.saving.custom_object_scope(custom):
         edits.apply(result, changes)
-    if model.compiled and (config := model.get_compile_config()):
-        result.compile_from_config(config)
+    proof.check_weights(model, result, chosen, outside)
+    if inputs is not None:
+        proof.check_predictions(model, result, chosen, inputs)
     return result
+
+
+def _survey(model: Layer, sample: Any) -> tuple[Any, list[Site], list[Layer]]:
+    """Inputs that the model runs on, its sites, and the layers that it runs but doesn't hold."""
+
+    def run(inputs: Any) -> tuple[Any, list[Site], list[Layer]]:
+        if has_own_code(model):
+            sites, observed = watched_sites(model, inputs)
+            return inputs, sites, observed.outside
+        running.predict(model, inputs)
+        return inputs, sites_in(model, None), []
+
+    if not model.built and sample is None and not has_own_code(model):
+        return None, sites_in(model, None), []  # It has no predictions yet.
+    return running.on_some_inputs(model, sample, run)
 
 
 def _spelling(name: str) -> str:
@@ -97,17 +114,8 @@ def _spellings(site: Site) -> set[str]:
 def _edit(site: Site, template: Layer, number: int) -> edits.Edit:
     old, entry = site.layer, keras.saving.serialize_keras_object(template)
     config, shape = entry["config"], site.shape or _input_shape(site)
-    if isinstance(old, keras.layers.Layer):
-        policy = old.dtype_policy
-        is_plain = type(policy) is keras.DTypePolicy
-        dtype, mixed = policy.compute_dtype, policy.compute_dtype != policy.variable_dtype
-        config |= {
-            "dtype": policy.name if is_plain else f"{'mixed_' * mixed}{dtype}",
-            "trainable": old.trainable,
-        }
-    else:  # An op computes in whatever it is given.
-        dtype = old.input.dtype
-        config["dtype"] = f"mixed_{dtype}" if dtype.endswith("16") else dtype
+    is_layer = isinstance(old, keras.layers.Layer)
+    config |= {"dtype": _policy(site), **({"trainable": old.trainable} if is_layer else {})}
     suffix = "".join(c if c.isalnum() else "_" for c in "_".join(map(str, site.slot)))
     config["name"] = f"{old.name}_{suffix}" if suffix else old.name
     if not suffix and getattr(old, "activity_regularizer", None):
@@ -126,9 +134,25 @@ def _edit(site: Site, template: Layer, number: int) -> edits.Edit:
     }
 
 
+def _policy(site: Site) -> str:
+    old = site.layer
+    if not isinstance(old, keras.layers.Layer):
+        dtype = old.input.dtype  # An op computes in whatever it is given,
+    elif site.role == "attribute" and site.dtype and "float" in site.dtype:
+        dtype = site.dtype  # and so does a function.
+        if dtype == old.compute_dtype == old.variable_dtype:
+            return dtype
+    else:
+        is_mixed = old.compute_dtype != old.variable_dtype
+        return f"{'mixed_' * is_mixed}{old.compute_dtype}"
+    return f"mixed_{dtype}" if dtype.endswith("16") else dtype
+
+
 def _input_shape(site: Site) -> tuple[int | None, ...] | None:
     """What the activation is given, as far as the model's structure says."""
     layer = site.layer
+    if site.role == "attribute":
+        return None  # Only a run shows what a layer's own code hands to it.
     shape = (
         (layer.get_build_config() or {}).get("input_shape") if hasattr(layer, "weights") else None
     )

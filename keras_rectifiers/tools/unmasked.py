@@ -9,9 +9,9 @@ from typing import Any
 import keras
 
 from ..activations.tensors import Tensor, register
+from ..keras_private import mask_of
 from .inspection import Layer, walk
 from .sites import Site
-from .slots import mask_of
 
 
 @register

@@ -194,3 +194,27 @@ def test_xielu_keeps_the_digits_of_small_positive_values(path):
     to_onnx(chain((1,), kr.XIELU()), path)
     x = np.logspace(-20, 0, 41, dtype="float32")[:, None]
     np.testing.assert_allclose(run(path, x), 0.8 * x * x + 0.5 * x, rtol=1e-6)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("shape", "axis"), [((6, 40), -1), ((None, 40), 1), ((6, None), -1)])
+def test_top_k_keeps_the_first_of_equals(shape, axis, target, path):
+    to_onnx(chain(shape, kr.TopK(4, axis)), path, optimize_for=target)
+    for free in (0, 2, 50):
+        sizes = [free if size is None else size for size in shape]
+        x = np.random.default_rng(0).integers(-1, 3, (3, *sizes)).astype("float32")
+        np.testing.assert_array_equal(run(path, x), reference.top_k(x, 4, axis))
+
+
+def test_sparse_codes_in_a_saved_model_and_with_a_penalty(path, tmp_path):
+    import tensorflow as tf
+
+    model = chain((40,), kr.JumpReLU(1.5, l0=0.1), kr.TopK(4))
+    x = np.random.default_rng(0).integers(-1, 4, (9, 40)).astype("float32")
+    expected = reference.top_k(x * (x > 1.5), 4)
+    to_onnx(model, path, x)
+    np.testing.assert_array_equal(run(path, x), expected)
+    assert "ReduceSum" not in ops_in(path)
+    to_saved_model(model, tmp_path / "saved", x)
+    loaded = tf.saved_model.load(tmp_path / "saved")
+    np.testing.assert_array_equal(loaded.serve(x), expected)

@@ -89,6 +89,15 @@ def test_a_stored_swap_and_a_stored_shared_activation():
     np.testing.assert_allclose(outputs["shared"], np.maximum(x, 0.25 * x), atol=1e-6)
 
 
+def test_stored_sparse_codes():
+    model = keras.saving.load_model(FIXTURES / "release_0_3.keras")
+    x = np.float32([[[1, 0.5], [2, 0.7], [2, 3]]])
+    top, jump = map(ops.convert_to_numpy, model(x))
+    np.testing.assert_array_equal(top, reference.top_k(x, 2, axis=1))
+    np.testing.assert_array_equal(jump, x * (x > [1.5, 0.25]))
+    assert float(ops.convert_to_numpy(sum(model.losses))) == pytest.approx(0.02 * 5)
+
+
 def test_a_stored_swap_that_drops_a_mask():
     model = keras.saving.load_model(FIXTURES / "release_0_2_unmasked.keras")
     rows = model.get_weights()[0][[1, 2, 0, 0]]

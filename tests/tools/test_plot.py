@@ -45,3 +45,32 @@ def test_a_users_name_stays_text_and_their_layer_unbuilt():
     figure.savefig(io.BytesIO())
     assert [axes.get_title() for axes in figure.axes] == [r"$\nope$", "prelu", "selu"]
     assert not unbuilt.built
+
+
+def test_a_slope_per_channel_is_drawn_as_its_range_and_median():
+    layer = kr.PReLU(axis=-1, channels=5)
+    layer.set_weights([np.float32([0.9, 0.1, 0.2, -0.5, 0.3])])
+    (axes,) = kr.plot(layer).axes
+    x, y = line(axes, "value")
+    np.testing.assert_allclose(y, np.maximum(x, 0.2 * x), atol=1e-6)
+    band = axes.collections[0].get_paths()[0].vertices
+    np.testing.assert_allclose(np.unique(band[band[:, 0] == -4, 1]), [-3.6, 2], rtol=1e-6)
+
+
+def test_firing_rates_by_site():
+    steps = [kr.ReLU(name=r"$\nope$"), kr.TopK(1, name="code")]
+    model = keras.Sequential([keras.Input((4,)), *steps])
+    x = np.float32([[2, 1, 0, -1]] * 999 + [[0, 0, 1, -1]])
+    figure = kr.plot(kr.activation_stats(model, x))
+    figure.savefig(io.BytesIO())
+    assert [axes.get_title() for axes in figure.axes] == [
+        "$\\nope$\nrelu, 25.0% dead",
+        "code\ntop_k, 50.0% dead",
+    ]
+    *bins, dead = (bar.get_height() for bar in figure.axes[0].patches)
+    assert (dead, bins[0], bins[-1], sum(bins)) == (1, 1, 2, 3)
+
+
+def test_top_k_has_no_curve():
+    with pytest.raises(ValueError, match="activation_stats"):
+        kr.plot(kr.TopK(2))

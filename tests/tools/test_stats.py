@@ -1,10 +1,12 @@
 import keras
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse
 from keras import layers, ops
 
 import keras_rectifiers as kr
-from backends import tensorflow_only
+from backends import BACKEND, tensorflow_only
 from blocks import SPELLINGS, FeedForward
 from reference import ROWS
 
@@ -95,7 +97,7 @@ def test_the_callback_logs_each_epoch():
     ("model", "data", "message"),
     [
         (three_dead, X[:0], "no examples"),
-        (three_dead, [X, X[:5]], "same number"),
+        (three_dead, [X, X[:5]], "ambiguous"),
         (lambda: three_dead(None), X, "no activation"),
     ],
 )
@@ -168,3 +170,94 @@ def test_what_cannot_be_measured_is_listed():
     assert list(stats) == ["d"]
     assert [path.split("/")[0] for path in stats.skipped] == ["code", "gru", "end"]
     assert "Not measured: code, elu: it is fixed in the layer's code" in str(stats)
+
+
+def test_each_unit_has_a_firing_rate():
+    firing = kr.activation_stats(three_dead(), X, 64)["d"].firing
+    np.testing.assert_array_equal(firing, (X @ KERNEL + BIAS > 0).mean(axis=0))
+
+
+def test_top_k_is_counted_along_its_own_axis():
+    x = np.float32([[[3, 1], [2, 2], [1, 3]]])
+    model = keras.Sequential([keras.Input((3, 2)), kr.TopK(1, axis=1, name="code")])
+    np.testing.assert_array_equal(kr.activation_stats(model, x)["code"].firing, [0.5, 0, 0.5])
+
+
+def test_recurrent_state_carries_over_batches_and_is_left_as_it_was():
+    x, rnn = keras.Input((5, 4), batch_size=2), layers.LSTM(3, stateful=True)
+    model, data = keras.Model(x, kr.ELU(name="act")(rnn(x))), X[:30].reshape(6, 5, 4)
+    stats = kr.activation_stats(model, data)["act"]
+    assert not any(ops.convert_to_numpy(state).any() for state in rnn.states)
+    outputs = [ops.convert_to_numpy(model(batch)) for batch in np.split(data, 3)]
+    assert stats.mean == pytest.approx(np.mean(outputs), abs=1e-6)
+
+
+A, B, Y = X[:, :3], X[:, 3:], X[:, 0]
+
+
+class Pairs(keras.utils.PyDataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, i):
+        return (A[i::2], B[i::2]), Y[i::2]
+
+
+def saved(folder, **arrays):
+    np.savez(folder / "data.npz", **arrays)
+    return folder / "data.npz"
+
+
+def torch_loader(_):
+    torch = pytest.importorskip("torch") if BACKEND == "torch" else pytest.skip("needs PyTorch")
+    return torch.utils.data.DataLoader([((a, b), y) for a, b, y in zip(A, B, Y, strict=True)], 64)
+
+
+TWO_INPUTS = {
+    "list": lambda _: [A, B],
+    "tuple": lambda _: (A, B),
+    "labels": lambda _: ([A, B], Y),
+    "labels and weights": lambda _: ((A, B), Y, Y),
+    "names": lambda _: {"b": B, "a": A, "label": Y},
+    "names and labels": lambda _: ({"a": A, "b": B}, Y),
+    "tensors": lambda _: [ops.convert_to_tensor(A), ops.convert_to_tensor(B)],
+    "float64 and a flat column": lambda _: [A.astype("float64"), B[:, 0]],
+    "file": lambda folder: saved(folder, a=A, b=B, y=Y),
+    "generator": lambda _: (([A[i::3], B[i::3]], Y[i::3]) for i in range(3)),
+    "generator without labels": lambda _: ((A[i::3], B[i::3]) for i in range(3)),
+    "PyDataset": lambda _: Pairs(),
+    "DataLoader": torch_loader,
+}
+
+
+class Joined(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.act = kr.ReLU(name="act")
+
+    def call(self, inputs):
+        return self.act(ops.concatenate(keras.tree.flatten(inputs), axis=-1))
+
+
+@pytest.mark.parametrize("form", TWO_INPUTS)
+def test_every_form_of_data(form, tmp_path):
+    inputs = [keras.Input((3,), name="a"), keras.Input((1,), name="b")]
+    model = keras.Model(inputs, kr.ReLU(name="act")(layers.Concatenate()(inputs)))
+    stats = kr.activation_stats(model, TWO_INPUTS[form](tmp_path))
+    assert_matches(stats["act"], np.maximum(X, 0), 0)
+
+
+@pytest.mark.parametrize(
+    ("example", "data"),
+    [(X, (X, Y)), (X, pd.DataFrame(X)), ([A, B], (A, B)), ([A, B], ([A, B], Y))],
+)
+def test_a_subclassed_model_takes_what_it_was_built_on(example, data):
+    model = Joined()
+    model(example)
+    assert_matches(kr.activation_stats(model, data)["act"], np.maximum(X, 0), 0)
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, scipy.sparse.csr_matrix, np.ndarray.tolist])
+def test_tables_and_matrices(make):
+    stats = kr.activation_stats(three_dead(), (make(X), Y))
+    assert_matches(stats["d"], np.maximum(X @ KERNEL + BIAS, 0), 0.3)

@@ -19,7 +19,9 @@ def output(model, x=X):
 
 
 def by_hand(block, activation, x=X):
-    gate, up, down = (layer.get_weights()[0] for layer in (block.gate, block.up, block.down))
+    gate, up, down = (
+        layer.get_weights()[0].astype(float) for layer in (block.gate, block.up, block.down)
+    )
     return (activation(x @ gate) * (x @ up)) @ down
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_rectifiers.data.specs import listed
+
 from ..errors import ExportError, UsageError, gist
 from ..inputs import axes, signature, size_watch
 from ..report import TensorInfo
@@ -47,7 +49,7 @@ class Capture:
                 why = "its Python code branches on, or loops over, an unknown size or value."
             raise ExportError(
                 f"Keras can't trace {place(self._tracer.failed_in)} for "
-                f"{axes.listed(self.signature.inputs)}: {why} If the model needs fixed sizes, "
+                f"{listed(self.signature.inputs)}: {why} If the model needs fixed sizes, "
                 "pass them in input_signature (--input on the command line)."
             ) from error.__cause__
         return self._traces.setdefault(None, trace) if rules is None else trace

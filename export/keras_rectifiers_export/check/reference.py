@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from keras_rectifiers.data.reading import has_equal_rows
+
 from ..capture.model import needs_a_sample
 from ..capture.replay import Rejected
 from ..errors import ExportError, UsageError, gist
@@ -14,7 +16,7 @@ from ..inputs import axes, interface, size_branches
 from ..inputs.axes import BATCH, Sizes
 from ..inputs.domains import domains
 from ..inputs.interface import MODEST_WORK, Interface
-from ..inputs.samples import Sample, has_equal_rows
+from ..inputs.samples import Sample
 from .cases import Case, Kind
 from .oracle import Oracle
 from .values import Style, Values

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+from keras_rectifiers.data.specs import BATCH as BATCH
+
 from ..report import TensorInfo
 
 Sizes = Mapping[str, int]  # By the name of a dynamic axis.
@@ -11,7 +13,6 @@ Shapes = tuple[tuple[int, ...], ...]
 # How far Keras gets with inputs of these sizes: a count of ops, or infinity if it accepts them.
 Attempt = Callable[[Sizes], float]
 
-BATCH = "batch"
 _SIZES_TO_TRY = (12, 32, 64, 128, 256, 1024, 4096, 16384)
 _MOST_ELEMENTS = 2**22
 # By rank, for a model with its channels last.
@@ -31,18 +32,6 @@ def names(inputs: Sequence[TensorInfo]) -> list[str]:
 def first_axes(inputs: Sequence[TensorInfo]) -> list[str]:
     """The dynamic axes that count an input's rows."""
     return list(dict.fromkeys(n for spec in inputs if isinstance(n := spec.shape[0], str)))
-
-
-def listed(inputs: Sequence[TensorInfo]) -> str:
-    """For a message about inputs whose axes have no readable names yet."""
-
-    def shown(spec: TensorInfo) -> str:
-        sizes = (
-            n if isinstance(n, int) else None if a else BATCH for a, n in enumerate(spec.shape)
-        )
-        return str(dataclasses.replace(spec, shape=tuple(sizes)))
-
-    return ", ".join(map(shown, inputs))
 
 
 def shapes(inputs: Sequence[TensorInfo], sizes: Sizes) -> Shapes:

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from keras_rectifiers.data.reading import has_equal_rows
+
 from ..capture.model import Capture, needs_a_sample
 from ..capture.record import Op
 from ..capture.replay import ENDLESS, Rejected, replay, run_op
 from ..capture.trace import Trace, place
 from ..errors import ExportError
 from ..report import TensorInfo
-from . import axes, samples, size_branches
+from . import axes, size_branches
 from .axes import BATCH, Sizes
 
 MODEST_WORK = 2**23  # A count of values, which take 32 MB in float32.
@@ -106,7 +108,7 @@ class Interface:
                 small = axes.small_sizes(self._specs)
                 yield from (s for s in small if all(s[n] <= size for n, size in one_row.items()))
         yield one_row
-        if samples.has_equal_rows(self.capture.sample.groups[0]):
+        if has_equal_rows(self.capture.sample.groups[0]):
             yield own | dict.fromkeys(axes.first_axes(self._specs), 2)
         yield own
 

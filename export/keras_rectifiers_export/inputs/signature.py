@@ -11,11 +11,15 @@ import keras
 import numpy as np
 from keras import tree
 
+from keras_rectifiers.data import matching, reading
+from keras_rectifiers.data.reading import Arrays, DataError
+from keras_rectifiers.data.specs import listed
+
 from ..capture.sources import Source
 from ..errors import UsageError
 from ..report import TensorInfo
-from . import axes, matching, samples
-from .samples import Arrays, Sample
+from . import samples
+from .samples import Sample
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,21 @@ def resolve(source: Source, sample: Any, given: Any) -> tuple[Signature, Sample 
     """The signature, from `given`, the model or the sample, and the sample fitted to it."""
     if sample is None:
         return _signature(source, [], given), None
-    read = samples.read(sample)
-    if isinstance(read, samples.Batches):
+    try:
+        return _fitted(source, sample, given)
+    except DataError as error:
+        raise UsageError(str(error)) from error
+
+
+def _fitted(source: Source, sample: Any, given: Any) -> tuple[Signature, Sample]:
+    if reading.is_dataset(sample):
         one_input = len(tree.flatten(source.declared if given is None else given)) == 1
-        batches = (_without_labels(one_input, batch) for batch in read.items)
+        batches = (
+            reading.arrays_in(reading.without_labels(b, one_input)) for b in reading.items(sample)
+        )
         found, is_partial = samples.up_to_the_limit(batches)
     else:
-        found, is_partial = [read], False
+        found, is_partial = [reading.read(sample)], False
     if not found:
         raise UsageError("The sample holds no batches. A generator can only be read once.")
     signature, alias = _signature(source, found, given), {}
@@ -64,7 +76,7 @@ def resolve(source: Source, sample: Any, given: Any) -> tuple[Signature, Sample 
             item = type(item)({alias.get(name, name): array for name, array in item.items()})
         arrays = matching.assign(item, signature.inputs, signature.ordered)
         key = tuple((array.shape[1:], array.dtype) for array in arrays)
-        by_shape.setdefault(key if samples.has_equal_rows(arrays) else number, []).append(arrays)
+        by_shape.setdefault(key if reading.has_equal_rows(arrays) else number, []).append(arrays)
     groups = [
         group[0] if len(group) == 1 else [np.concatenate(a) for a in zip(*group, strict=True)]
         for group in by_shape.values()
@@ -81,18 +93,11 @@ def resized(source: Source, sample: Any, sizes: Mapping[str, tuple[int | None, .
         if len(shapes.get(name, ())) != len(shape):
             raise UsageError(
                 f"--input needs the name of an input and a size for each of its axes, the batch "
-                f"first. The model takes {axes.listed(own.inputs)}."
+                f"first. The model takes {listed(own.inputs)}."
             )
         shapes[name] = shape
     specs = [keras.InputSpec(x.dtype, shapes[x.name], name=x.name) for x in own.inputs]
     return [own.pack(specs)]
-
-
-def _without_labels(one_input: bool, batch: Any) -> Arrays:
-    """Keras reads a dataset's tuple as inputs, labels and weights."""
-    nested = isinstance(batch, tuple) and batch and isinstance(batch[0], tuple | list)
-    labelled = isinstance(batch, tuple) and 0 < len(batch) <= 3 and one_input
-    return samples.arrays_in(batch[0] if nested or labelled else batch)
 
 
 def _signature(source: Source, found: Sequence[Arrays], given: Any) -> Signature:
@@ -134,7 +139,7 @@ def _before_preprocessor(source: Source, found: Sequence[Arrays], given: Any) ->
         return Signature(0, [TensorInfo("text", ("text_0",), "string")])
     try:
         matching.assign(first, own, not isinstance(declared, Mapping))
-    except UsageError:
+    except DataError:
         return _from_sample(found, None, source.is_float64)
     return None
 
@@ -178,7 +183,7 @@ def _from_specs(specs: Any, declared: Any) -> Signature:
         )
     own = None if declared is None else _describe(declared).inputs
     if own and len(own) != len(flat):
-        expected = axes.listed(own)
+        expected = listed(own)
         raise UsageError(f"input_signature has {len(flat)} inputs; the model takes {expected}.")
     defaults = own or [TensorInfo(n, (), "float32") for n in _names_by_position(specs, "input")]
     pairs = list(zip(flat, defaults, strict=True))

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_keras
 from keras import tree
 
-from keras_rectifiers import inspection
+from keras_rectifiers import inspection, keras_private
 
 from ...errors import ExportError
 from ...report import TensorInfo
@@ -31,8 +31,7 @@ class Keras2(Source):
         self.output_names = tuple(model.output_names or ())
         self.has_incidental_batch = isinstance(model, tf_keras.Sequential)
         if model.inputs:
-            # tf-keras is frozen, and `input` is an error for a model that was also called.
-            nest = getattr(model, "_nested_inputs", model.inputs)
+            nest = keras_private.keras2_inputs(model)
             nest = model.inputs[0] if len(model.inputs) == 1 and isinstance(nest, list) else nest
             self.declared = tree.map_structure(_described, nest)
 
@@ -59,10 +58,10 @@ class Keras2(Source):
             if base.package_of(layer) == "tf_keras" and getattr(layer, "sparse", False) is True:
                 yield setting(layer, "sparse", False)
             # cuDNN's variant is chosen by TensorFlow's optimizer, which a record doesn't have.
-            if getattr(layer, "_could_use_gpu_kernel", False):
-                yield setting(layer, "_could_use_gpu_kernel", False)
+            if getattr(layer, keras_private.KERAS2_CUDNN_FLAG, False):
+                yield setting(layer, keras_private.KERAS2_CUDNN_FLAG, False)
         for layer in self._mixed if widen else ():
-            use = layer._set_dtype_policy
+            use = keras_private.keras2_policy_setter(layer)
             yield functools.partial(use, "float32"), functools.partial(use, layer.dtype_policy)
 
 

@@ -5,15 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..errors import UsageError
-from ..report import TensorInfo
-from .axes import listed
-from .samples import Arrays, Table
+from .reading import Arrays, DataError, Table
+from .specs import Spec, described, listed
 
 _LABEL_NAME = re.compile(r"(y|labels?|targets?)(_.*)?|.*_(y|labels?|targets?)", re.IGNORECASE)
 
 
-def assign(found: Arrays, inputs: Sequence[TensorInfo], ordered: bool) -> list[np.ndarray]:
+def assign(found: Arrays, inputs: Sequence[Spec], ordered: bool) -> list[np.ndarray]:
     """One batched array per input. `ordered` says that the model takes its inputs by position.
 
     Each keeps its own dtype. That of its input, unless it is "any", can hold all its values.
@@ -23,9 +21,9 @@ def assign(found: Arrays, inputs: Sequence[TensorInfo], ordered: bool) -> list[n
     named = isinstance(found, dict)
     arrays = found if isinstance(found, dict) else {f"#{i}": a for i, a in enumerate(found)}
 
-    def refuse(reason: str) -> UsageError:
-        have = ", ".join(str(TensorInfo(n, a.shape, a.dtype.name)) for n, a in arrays.items())
-        return UsageError(
+    def refuse(reason: str) -> DataError:
+        have = ", ".join(described(n, a.shape, a.dtype.name) for n, a in arrays.items())
+        return DataError(
             f"The sample {reason}. Expected: {listed(inputs)}. "
             f"Found: {have or 'no arrays'}. Give one array per input, under the input's name."
         )
@@ -41,7 +39,7 @@ def assign(found: Arrays, inputs: Sequence[TensorInfo], ordered: bool) -> list[n
             raise refuse(f"is ambiguous: {' and '.join(names)} all fit the input {spec.name!r}")
         batch = _fit(arrays[names[0]], spec) if names else None
         if batch is None and names and _has_gaps(arrays[names[0]]) and "float" not in spec.dtype:
-            raise UsageError(
+            raise DataError(
                 f"The sample has missing values for the input {spec.name!r}, and {spec.dtype} "
                 "can't hold those. Fill them as you did for training, or drop their rows."
             )
@@ -53,7 +51,7 @@ def assign(found: Arrays, inputs: Sequence[TensorInfo], ordered: bool) -> list[n
     return batches
 
 
-def _columns(table: Table, inputs: Sequence[TensorInfo]) -> Arrays:
+def _columns(table: Table, inputs: Sequence[Spec]) -> Arrays:
     """Columns go to inputs by name. A model's only input may take all of them, in their order."""
     lacking = [spec.name for spec in inputs if spec.name not in table]
     if not lacking:
@@ -64,7 +62,7 @@ def _columns(table: Table, inputs: Sequence[TensorInfo]) -> Arrays:
         if kinds <= set("biuf") or kinds == {"O"}:
             columns = list(table.values())
             return [columns[0] if len(inputs[0].shape) == len(table) == 1 else np.stack(columns, 1)]
-    raise UsageError(
+    raise DataError(
         f"The sample has no column named {' or '.join(map(repr, lacking))}. Expected: "
         f"{listed(inputs)}. Found: {', '.join(table) or 'no columns'}. Name each "
         "column after its input, or select exactly the columns that a single input takes."
@@ -75,9 +73,7 @@ def _has_gaps(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" and bool(np.isnan(array).any())
 
 
-def _candidates(
-    spec: TensorInfo, inputs: Sequence[TensorInfo], arrays: dict[str, np.ndarray]
-) -> list[str]:
+def _candidates(spec: Spec, inputs: Sequence[Spec], arrays: dict[str, np.ndarray]) -> list[str]:
     if spec.name in arrays:
         return [spec.name]
     taken = {other.name for other in inputs}
@@ -106,7 +102,7 @@ def _narrow(choices: list[list[str]], order: list[str] | None) -> list[list[str]
     return choices
 
 
-def _fit(array: np.ndarray, spec: TensorInfo) -> np.ndarray | None:
+def _fit(array: np.ndarray, spec: Spec) -> np.ndarray | None:
     """`array` in the shape of `spec`, or None if that or its dtype would change its meaning."""
     readings = [array, array[None]]
     if spec.shape[-1] == 1:  # Keras adds a missing last axis of size 1 too.
@@ -130,6 +126,11 @@ def _holds(dtype: str, array: np.ndarray) -> bool:
         return dtype == "any" or (dtype == "string") == (array.dtype.kind == "O")
     if np.can_cast(array.dtype, dtype):
         return True
+    blocks = np.array_split(array, 1 + array.nbytes // 2**24)  # No second copy of a whole data set.
+    return all(_survives_a_cast(block, dtype) for block in blocks)
+
+
+def _survives_a_cast(array: np.ndarray, dtype: str) -> bool:
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
     if "float" in dtype:

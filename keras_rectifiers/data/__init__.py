@@ -1,0 +1,1 @@
+"""Examples in the forms that people hold them in. The tools and the exporter both read here."""
