@@ -13,6 +13,7 @@ class Peer(NamedTuple):
     formula: Callable[..., Any]
     weights: tuple[float, ...] = ()
     is_native: bool = False
+    is_seeded: bool = False
 
 
 class Typed(keras.layers.Layer):
@@ -21,17 +22,17 @@ class Typed(keras.layers.Layer):
     def __init__(self, peer: Peer, shape: tuple[int, ...], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.formula = peer.formula
+        self.seeds = [keras.random.SeedGenerator(0)] if peer.is_seeded else []
         self.learned = [
             self.add_weight(shape, keras.initializers.Constant(start)) for start in peer.weights
         ]
 
     def call(self, x: Any, training: bool = False) -> Any:
-        return self.formula(x, *(weight.value for weight in self.learned))
+        y = self.formula(x, *(weight.value for weight in self.learned), *self.seeds)
+        return y if y.dtype == x.dtype else ops.cast(y, x.dtype)
 
 
 def in_keras() -> dict[str, Peer]:
-    seeds = ops.convert_to_tensor([1, 2], "uint32" if keras.backend.backend() == "jax" else "int32")
-
     def gated(activation: Any) -> Peer:
         def formula(x: Any) -> Any:
             value, gate = ops.split(x, 2, axis=-1)
@@ -39,8 +40,7 @@ def in_keras() -> dict[str, Peer]:
 
         return Peer(formula)
 
-    def rrelu(x: Any) -> Any:
-        seed = seeds + ops.cast(x[0, 0], seeds.dtype)  # Constant draws would be made only once.
+    def rrelu(x: Any, seed: Any) -> Any:
         return ops.where(x > 0, x, x * keras.random.uniform(x.shape, 1 / 8, 1 / 3, x.dtype, seed))
 
     def dsilu(x: Any) -> Any:
@@ -64,7 +64,7 @@ def in_keras() -> dict[str, Peer]:
         "gelu_tanh": Peer(lambda x: activations.gelu(x, approximate=True), is_native=True),
         "hard_swish": Peer(activations.hard_silu, is_native=True),
         "prelu": Peer(lambda x, a: ops.relu(x) - a * ops.relu(-x), (0.25,)),
-        "rrelu": Peer(rrelu),
+        "rrelu": Peer(rrelu, is_seeded=True),
         "trec": Peer(lambda x: ops.where(x > 1, x, 0)),
         "dsilu": Peer(dsilu),
         "eswish": Peer(lambda x: 1.25 * ops.silu(x)),

@@ -100,7 +100,7 @@ def measure(name: str, peer: peers.Peer, mode: str, dtype: str, size: str) -> tu
     theirs(x)
     run_theirs, they_keep = step(theirs, x, upstream, "eager" if BACKEND == "torch" else mode)
     run_ours, we_keep = step(ours, x, upstream, mode)
-    times = interleaved({"theirs": run_theirs, "ours": run_ours}, 200 if size == "small" else 11)
+    times = interleaved({"theirs": run_theirs, "ours": run_ours}, 100 if size == "small" else 11)
     unit = math.prod(x.shape) * (4 if dtype == "float32" else 2)
     return times["ours"] / times["theirs"], f"{we_keep / unit:.1f} / {they_keep / unit:.1f}"
 

@@ -187,7 +187,7 @@ rows(REFUSED, "HashedCrossing", Data("id", (1,)), Data("id", (1,)), args=[5])
 NO_ROW = {
     "InputLayer Layer Wrapper": "They compute nothing of their own.",
     "FlaxLayer JaxLayer TorchModuleWrapper": "They hold other frameworks' code, and are untested.",
-    "TFSMLayer": "It holds a SavedModel, and is untested. Export the model that this came from.",
+    "TFSMLayer": "It holds a SavedModel, and is untested. Export that folder itself.",
 }
 
 

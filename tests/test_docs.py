@@ -83,7 +83,7 @@ def test_swapping_in_applications():
     ("script", "arguments", "expected"),
     [
         ("compare_activations.py", ["--seeds", "2", "gelu"], "| `gelu` |"),
-        ("trec_autoencoder.py", [], "| TRec, threshold kept |"),
+        ("sparse_autoencoder.py", ["--quick"], "| TopK | 32 | 32.0 |"),
     ],
 )
 def test_the_fashion_mnist_examples_on_noise(script, arguments, expected, tmp_path):

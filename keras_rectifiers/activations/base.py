@@ -1,14 +1,14 @@
 """The behaviour that all of the layers share."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
 from . import arguments as check
-from .tensors import Tensor
+from .tensors import Tensor, is_float
 
 
 class Rectifier(keras.layers.Layer):
@@ -18,7 +18,7 @@ class Rectifier(keras.layers.Layer):
     name. Those names are the keys of its config, so saved models depend on them.
     """
 
-    function: ClassVar[Callable[..., Tensor]]
+    function: ClassVar[Any]
     variants: ClassVar[Mapping[str, dict[str, Any]]] = {}  # Further names, with their arguments.
     _setting_names: ClassVar[tuple[str, ...]] = ()
 
@@ -35,7 +35,7 @@ class Rectifier(keras.layers.Layer):
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         x = self._as_float(inputs)
-        return type(self).function(x, **self._arguments(x, bool(training)))
+        return type(self).function.unchecked(x, **self._arguments(x, bool(training)))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
@@ -44,7 +44,7 @@ class Rectifier(keras.layers.Layer):
         return super().get_config() | keras.saving.serialize_keras_object(self._settings())
 
     def _as_float(self, x: Tensor) -> Tensor:
-        return x if keras.backend.is_float_dtype(x.dtype) else ops.cast(x, self.compute_dtype)
+        return x if is_float(x) else ops.cast(x, self.compute_dtype)
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._setting_names}

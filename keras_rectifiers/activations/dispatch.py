@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import keras
 from keras import ops
 
-from .tensors import ON_TORCH, Formula, Tensor, float_dtype, register, widened
+from .tensors import ON_TORCH, Formula, Tensor, float_dtype, is_float, register, widened
 
 Function = TypeVar("Function", bound=Formula)
 
@@ -21,8 +21,8 @@ def activation(
 ) -> Callable[[Function], Function]:
     """Register a formula with Keras, and hand it a floating-point tensor and clean arguments.
 
-    With `widen`, half types are computed in float32 and rounded once. A formula that only
-    selects is exact in any dtype and needs none. `checks` has a check for each argument's name.
+    With `widen`, half types are computed in float32 and rounded once. A formula of one
+    step needs none. `checks` has a check for each argument's name.
     """
 
     def decorate(formula: Function) -> Function:
@@ -44,10 +44,11 @@ def activation(
                 for name, value in (defaults | given).items()
             }
             x = ops.convert_to_tensor(x)
-            if not keras.backend.is_float_dtype(x.dtype):
+            if not is_float(x):
                 x = ops.cast(x, keras.config.floatx())
             return run(x, **arguments)
 
+        vars(apply_activation)["unchecked"] = run  # For a layer, whose arguments are clean.
         return cast(Function, register(apply_activation))
 
     return decorate

@@ -28,11 +28,11 @@ def relu(x: Tensor) -> Tensor:
     return ops.relu(x)
 
 
-@activation(widen=True, negative_slope=check.finite)
+@activation(widen=False, negative_slope=check.finite)
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     """x if x > 0, else negative_slope·x. The gradient at 0 is the slope."""
     # The native op holds its slope in float32, and JAX's takes the other side at 0.
-    if keras.backend.backend() == "tensorflow" and dtype_of(x) == "float32":
+    if keras.backend.backend() == "tensorflow" and dtype_of(x) != "float64":
         return ops.leaky_relu(x, negative_slope)
     return _scale_left(x, x, like(negative_slope, x))
 
@@ -85,7 +85,8 @@ def silu(x: Tensor) -> Tensor:
 @activation(widen=True)
 def dsilu(x: Tensor) -> Tensor:
     """s(x)·(1 + x·(1 − s(x))), the derivative of SiLU."""
-    return ops.sigmoid(x) * (1 + x * ops.sigmoid(-x))
+    s = ops.sigmoid(x)
+    return s * (1 + x * (1 - s))
 
 
 @activation(widen=True, beta=check.finite)
@@ -128,7 +129,7 @@ def hard_swish(x: Tensor) -> Tensor:
     return x * (ops.relu6(x * almost_one + 3) * like(1 / 6, x))
 
 
-@activation(widen=True)
+@activation(widen=False)
 def squared_relu(x: Tensor) -> Tensor:
     """max(0, x)²."""
     positive = ops.relu(x)
@@ -193,18 +194,20 @@ def count_above(x: Tensor, threshold: Tensor, bandwidth: float, counted: Tensor 
 def top_k(x: Tensor, k: int, axis: int = -1) -> Tensor:
     """max(0, x) for the k largest along `axis`, else 0. Of equal values the first ones are kept.
 
-    A NaN stays, and takes one of the k places.
+    A NaN counts as the largest.
     """
     if axis not in (-1, len(x.shape) - 1):
         return ops.swapaxes(top_k(ops.swapaxes(x, axis, -1), k), axis, -1)
     ranked = ops.stop_gradient(ops.where(ops.isnan(x), like(math.inf, x), x))
-    if (x.shape[-1] or 0) < k:  # The axis may be shorter than k.
-        ranked = ops.pad(ranked, [(0, 0)] * (len(x.shape) - 1) + [(0, k)])
+    size = ops.shape(x)[-1]
     # TensorFlow, JAX and ONNX all put the first of equal values first.
-    values, places = ops.top_k(ranked, k)
+    values, places = ops.top_k(
+        ranked, min(k, size) if isinstance(size, int) else ops.minimum(k, size)
+    )
     last, place = values[..., -1:], places[..., -1:]
-    is_late = ops.arange(ops.shape(x)[-1], dtype=places.dtype) > place
-    return ops.where((x < last) | ((x == last) & is_late) | (x <= 0), like(0.0, x), x)
+    is_late = ops.arange(size, dtype=places.dtype) > place
+    is_dropped = (ranked < last) | ((ranked == last) & is_late) | (ranked <= 0)
+    return ops.where(is_dropped, like(0.0, x), x)
 
 
 @activation(widen=False)

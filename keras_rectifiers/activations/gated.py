@@ -7,10 +7,15 @@ import keras
 from keras import ops
 
 from . import arguments as check
-from . import dispatch, registry
+from . import dispatch, layers, registry, trainable  # noqa: F401 (fills the registry)
 from .base import Rectifier
-from .layers import RReLU
-from .tensors import ON_TORCH, Tensor, float_dtype, register
+from .tensors import ON_TORCH, Tensor, float_dtype, is_float, register
+
+_REPEATABLE = frozenset(registry.classes()) - {layers.RReLU}
+
+
+def _halves(x: Tensor, axis: int) -> Any:
+    return x.split([x.shape[axis] // 2] * 2, axis) if ON_TORCH else ops.split(x, 2, axis)
 
 
 @register
@@ -58,13 +63,12 @@ class Gated(keras.layers.Layer):
                 inputs = ops.broadcast_to(a, ops.shape(b)), ops.broadcast_to(b, ops.shape(a))
         else:
             self.compute_output_shape(tuple(inputs.shape))
-            inputs = ops.split(inputs, 2, self.axis)
+            inputs = _halves(inputs, self.axis)
         value, gate = inputs[::-1] if self.gate_first else inputs
-        dtype = float_dtype(value, self.compute_dtype)
-        if ON_TORCH and self._is_repeatable():
+        if ON_TORCH and value.dtype == gate.dtype and is_float(value) and self._is_repeatable():
             activate = functools.partial(self.activation.call, training=bool(training))
-            value, gate = ops.cast(value, dtype), ops.cast(gate, dtype)
-            return dispatch.on_torch.gated(value, gate, activate)
+            return dispatch.on_torch.gated(value, gate, self.activation.function.__name__, activate)
+        dtype = float_dtype(value, self.compute_dtype)
         wide = "float64" if dtype == "float64" else "float32"  # Half types are rounded once.
         if isinstance(self.activation, Rectifier):
             gate = self.activation.call(ops.cast(gate, wide), training=bool(training))
@@ -77,8 +81,7 @@ class Gated(keras.layers.Layer):
     def _is_repeatable(self) -> bool:
         """Whether running the activation again gives the same, and does nothing else."""
         activation = self.activation
-        is_ours = type(activation) in registry.classes()
-        return is_ours and not isinstance(activation, RReLU) and not getattr(activation, "l0", 0)
+        return type(activation) in _REPEATABLE and not vars(activation).get("l0")
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         if len(input_shape) and isinstance(input_shape[0], list | tuple):

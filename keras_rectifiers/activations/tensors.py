@@ -16,12 +16,18 @@ register = keras.saving.register_keras_serializable(package="keras_rectifiers")
 
 
 def dtype_of(x: Tensor) -> str:
+    if ON_TORCH:  # Its eager steps feel each microsecond that Keras's way takes.
+        return str(x.dtype).removeprefix("torch.")
     return keras.backend.standardize_dtype(x.dtype)
+
+
+def is_float(x: Tensor) -> bool:
+    return "float" in dtype_of(x)
 
 
 def float_dtype(x: Tensor, default: str) -> str:
     """The dtype of an activation of `x`: its own, or `default` for integers and booleans."""
-    return dtype_of(x) if keras.backend.is_float_dtype(x.dtype) else default
+    return dtype_of(x) if is_float(x) else default
 
 
 def wide_dtype(x: Tensor) -> str:
@@ -45,7 +51,9 @@ def as_tensor(value: Tensor, dtype: str) -> Tensor:
 
 def widened(formula: Formula, x: Tensor, **arguments: Any) -> Tensor:
     """`formula` in at least float32, rounded once to the dtype of `x`."""
-    return ops.cast(formula(ops.cast(x, wide_dtype(x)), **arguments), dtype_of(x))
+    if not dtype_of(x).endswith("16"):
+        return formula(x, **arguments)
+    return ops.cast(formula(ops.cast(x, "float32"), **arguments), dtype_of(x))
 
 
 def sum_to(x: Tensor, shape: tuple[int, ...]) -> Tensor:

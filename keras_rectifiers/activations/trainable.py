@@ -100,7 +100,7 @@ class TrainableRectifier(Rectifier):
 
     def _arguments(self, x: Tensor, training: bool) -> dict[str, Any]:
         weights = {name: getattr(self, name) for name in self._parameter_names}
-        if self.axis is None:
+        if self.axis is None or self.axis == -1:
             return weights
         trailing = len(x.shape) - 1 - self.axis % len(x.shape)
         return {name: ops.reshape(w, (-1,) + (1,) * trailing) for name, w in weights.items()}

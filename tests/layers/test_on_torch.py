@@ -35,7 +35,8 @@ def test_the_backward_pass_keeps_only_the_input_or_the_output(name, policy):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = layer(x, training=True)
     ends = {t.untyped_storage().data_ptr() for t in (x, y)}
-    others = [t for t in saved if t.untyped_storage().data_ptr() not in ends and t.numel() > 32]
+    # Weights don't count, nor do TopK's three places for each row.
+    others = [t for t in saved if t.untyped_storage().data_ptr() not in ends and t.numel() > 3 * 64]
     assert saved and [t.nbytes for t in others] == [x.nbytes] * (name == "rrelu")
 
 

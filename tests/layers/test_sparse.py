@@ -14,7 +14,7 @@ TIED = RNG.integers(-2, 4, (5, 7, 300)).astype("float32")
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", reference.CONTRACT)
 @pytest.mark.parametrize(("k", "axis"), [(1, -1), (70, 2), (300, -1), (3, 1), (2, 0)])
 def test_top_k_keeps_the_first_of_equals(k, axis, dtype, mode):
     x = TIED.astype(reference.points(dtype).dtype)
@@ -25,10 +25,10 @@ def test_top_k_keeps_the_first_of_equals(k, axis, dtype, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_nan_stays_and_takes_a_place(mode):
+def test_a_nan_counts_as_the_largest(mode):
     x = np.float32([[1, np.nan, 3, 2], [np.nan, 5, -np.nan, np.nan], [-np.inf, np.inf, 1, 1]])
     y, _ = value_and_gradients(kr.TopK(2), x, mode=mode)
-    expected = [[0, np.nan, 3, 0], [np.nan, 0, np.nan, np.nan], [0, np.inf, 1, 0]]
+    expected = [[0, np.nan, 3, 0], [np.nan, 0, np.nan, 0], [0, np.inf, 1, 0]]
     np.testing.assert_array_equal(y, expected)
 
 

@@ -4,10 +4,10 @@ In order of preference, an activation runs as PyTorch's own op (`native`), or as
 a backward pass that keeps only the input (`recompute`, with `derivatives`).
 """
 
+import functools
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from ..tensors import Formula, Tensor
 from . import native, recompute
@@ -26,14 +26,25 @@ def lean(name: str, formula: Formula) -> Formula:
     return run
 
 
-def gated(value: Tensor, gate: Tensor, activate: Formula) -> Tensor:
+def gated(value: Tensor, gate: Tensor, name: str, activate: Formula) -> Tensor:
     """value·activate(gate), without keeping the activated gate."""
     if not torch.is_grad_enabled() or not recompute.is_eager():
         return value * activate(gate)
-    return checkpoint(
-        lambda value, gate: value * activate(gate),
-        *(value, gate),
-        use_reentrant=False,
-        preserve_rng_state=False,
-        determinism_check="none",
-    )
+    if name == "relu":  # The usual kernel keeps its output, and this one its input.
+        activate = functools.partial(torch.threshold, threshold=0, value=0)
+    return _Product.apply(activate, value, gate, activate(gate))
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, activate: Formula, value: Tensor, gate: Tensor, active: Tensor) -> Tensor:
+        ctx.activate = activate
+        ctx.save_for_backward(value, gate)
+        return value * active
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:
+        value, gate = ctx.saved_tensors
+        active = ctx.activate(gate)
+        for_value = active * upstream if torch.is_grad_enabled() else active.mul_(upstream)
+        return None, for_value, None, upstream * value

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from .. import arguments as check
 from ..tensors import Formula, Tensor, like
+from .recompute import blocks, is_eager
 
 
 def _rrelu(x: Tensor, lower: float, upper: float, training: bool, seed: Any) -> Tensor:
@@ -19,13 +20,14 @@ def _rrelu(x: Tensor, lower: float, upper: float, training: bool, seed: Any) -> 
     if not training or x.is_meta:
         return functional.leaky_relu(x, (lower + upper) / 2)
     state = _next_state(seed)
-    # On a CPU the kernel draws one number at a time, and a compiler can't take a generator.
-    if x.is_cpu or torch.compiler.is_compiling():
-        slopes = _uniform(state, list(x.shape), lower, upper, x.device).to(x.dtype)
-        return (
-            functional.prelu(x.reshape(1, -1), slopes.flatten()).view(x.shape) if x.numel() else x
-        )
-    return torch.rrelu(x, lower, upper, True, _generator(state, x.device))
+    if torch.compiler.is_compiling():
+        slopes = _uniform_op(state, list(x.shape), lower, upper, x.device)
+    elif x.is_cpu:  # There the kernel draws one number at a time.
+        slopes = _uniform(state, list(x.shape), lower, upper, x.device)
+    else:
+        return torch.rrelu(x, lower, upper, True, _generator(state, x.device))
+    slopes = slopes.to(x.dtype).flatten()
+    return functional.prelu(x.reshape(1, -1), slopes).view(x.shape) if x.numel() else x
 
 
 def _next_state(seed: Any) -> Tensor:
@@ -43,16 +45,18 @@ def _generator(state: Tensor, device: torch.device) -> torch.Generator:
     return torch.Generator(device).manual_seed(sum(state.tolist()) & 0xFFFFFFFF)
 
 
-@torch.library.custom_op("keras_rectifiers::uniform", mutates_args=())
 def _uniform(
     state: torch.Tensor, shape: list[int], low: float, high: float, device: torch.device
 ) -> torch.Tensor:
-    """An op of its own, since Keras's seeded draws break a compiled graph."""
     empty = torch.empty(shape, dtype=torch.float32, device=device)
     return empty.uniform_(low, high, generator=_generator(state, device))
 
 
-@_uniform.register_fake
+# A generator breaks a compiled graph, unless it is inside an op.
+_uniform_op = torch.library.custom_op("keras_rectifiers::uniform", _uniform, mutates_args=())
+
+
+@_uniform_op.register_fake
 def _(state: Tensor, shape: list[int], low: float, high: float, device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device=device)
 
@@ -60,11 +64,12 @@ def _(state: Tensor, shape: list[int], low: float, high: float, device: torch.de
 def _trec(x: Tensor, threshold: float, keep_threshold: bool, training: bool) -> Tensor:
     if not (keep_threshold or training):
         return torch.relu(x)
-    return functional.threshold(x, _rounded(threshold, x.dtype), 0)
+    return torch.threshold(x, threshold if x.element_size() > 2 else _rounded(threshold, x.dtype), 0)
 
 
 @torch.compiler.assume_constant_result
 def _rounded(number: float, dtype: torch.dtype) -> float:
+    """The kernel would compare a half type with the number in float32."""
     return torch.tensor(number, dtype=dtype, device="cpu").item()
 
 
@@ -85,17 +90,23 @@ def _prelu(x: Tensor, alpha: Tensor) -> Tensor:
 
 
 def _top_k(x: Tensor, k: int, axis: int) -> Tensor:
-    """PyTorch's top-k takes any of several equal values, so those are counted from the start."""
     if not x.numel():
         return x
-    plain = x.detach()
-    values = plain.topk(min(k, x.shape[axis]), axis).values
-    last = values.narrow(axis, -1, 1).nan_to_num(math.inf, math.inf, -math.inf)
-    is_last, room = plain == last, (values == last).sum(axis, keepdim=True)
-    is_late = is_last.cumsum(axis, dtype=torch.int32) > room
-    # Adding −inf leaves the ReLU, which keeps only its output, as the one step to differentiate.
-    dropped = (plain < last) | (is_last & is_late)
-    return torch.relu(x - torch.where(dropped, math.inf, 0).to(x.dtype))
+    rows, k = x.transpose(axis, -1), min(k, x.shape[axis])
+    parts = blocks(rows.detach(), 1) if is_eager() else [rows.detach()]
+    places = torch.cat([_largest(part, k) for part in parts]).view(*rows.shape[:-1], k)
+    kept = torch.relu(rows.gather(-1, places))
+    return torch.zeros_like(rows).scatter_(-1, places, kept).transpose(axis, -1)
+
+
+def _largest(x: Tensor, k: int) -> Tensor:
+    """The places of the k largest. PyTorch's top-k would take any of several equal values."""
+    keys = x.to(torch.float64, copy=True).nan_to_num_(math.inf, math.inf)
+    if x.dtype == torch.float64:
+        return keys.argsort(dim=-1, descending=True, stable=True)[..., :k]
+    # Positive floats are in the order of their bits, whose last 29 are free to hold a place.
+    keys = keys.view(torch.int64).add_(torch.arange(x.shape[-1], 0, -1, device=x.device))
+    return keys.topk(k, sorted=False).indices
 
 
 OPS: dict[str, Formula] = {

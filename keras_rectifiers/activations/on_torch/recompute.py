@@ -51,7 +51,7 @@ class _Recomputed(torch.autograd.Function):
         ctx.job = formula, _, given, names = job
         ctx.save_for_backward(x, *tensors)
         arguments = given | dict(zip(names, tensors, strict=True))
-        return _joined(x, (formula(rows, **arguments) for rows in _blocks(x, tensors)))
+        return _joined(x, (formula(rows, **arguments) for rows in blocks(x, _rank(tensors))))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:
@@ -64,22 +64,29 @@ class _Recomputed(torch.autograd.Function):
             wanted = [tensor for tensor in (x, *tensors) if tensor.requires_grad]
             found = iter(torch.autograd.grad(y, wanted, upstream, create_graph=is_nested))
             return None, *(next(found) if t.requires_grad else None for t in (x, *tensors))
-        totals: Arguments = dict.fromkeys(names, 0)
+        totals: Arguments = {}
+        rank = _rank(tensors)
 
         def for_x(g: Tensor, rows: Tensor) -> Tensor:
             gradient, others = derivative(g, rows, **arguments)
             for name in names:
-                totals[name] = totals[name] + others[name].sum_to_size(arguments[name].shape)
+                part = others[name].sum_to_size(arguments[name].shape)
+                totals[name] = totals[name] + part if name in totals else part
             return gradient
 
-        gradient = _joined(x, map(for_x, _blocks(upstream, tensors), _blocks(x, tensors)))
+        gradient = _joined(x, map(for_x, blocks(upstream, rank), blocks(x, rank)))
         return None, gradient, *totals.values()
 
 
-def _blocks(x: Tensor, parameters: Any) -> tuple[Tensor, ...]:
+def _rank(tensors: Any) -> int:
+    return max((tensor.ndim for tensor in tensors), default=0)
+
+
+def blocks(x: Tensor, whole_axes: int) -> tuple[Tensor, ...]:
+    """A large tensor on a CPU in parts, each of which has the last `whole_axes` whole."""
     if not x.is_cpu or x.numel() <= 2 * _BLOCK:
         return (x,)
-    shared_axes = x.ndim - max((tensor.ndim for tensor in parameters), default=0)
+    shared_axes = x.ndim - whole_axes
     if not shared_axes:
         return (x,)
     rows = x.flatten(0, shared_axes - 1)
