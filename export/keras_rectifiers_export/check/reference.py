@@ -1,6 +1,7 @@
 """The inputs to check on, with Keras's answers: the user's sample, and seeded ones."""
 
 import contextlib
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -117,7 +118,10 @@ class Reference:
 
     def _generate(self) -> Iterator[Case | None]:
         base, shapes = self._base, axes.shapes(self._specs, self._base)
-        row_work = max(self._smallest.work, self._smallest.peak)
+        probe = [
+            copy.deepcopy(v).draw(s, "ordinary") for v, s in zip(self._values, shapes, strict=True)
+        ]
+        row_work = max(self._smallest.work, interface.peak_of(self._smallest, probe))
         per_row = sum(math.prod(shape[1:]) for shape in shapes) or 1
         rows = min(_INPUT_ELEMENTS_PER_GENERATED_BATCH // per_row, MODEST_WORK // row_work, 64)
         many = self._with_rows(base, max(rows, 1) + 1)

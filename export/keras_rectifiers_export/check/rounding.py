@@ -63,6 +63,8 @@ class NoisyRun:
         self._starts: dict[tuple[Op | None, int], int] = {}
         self._op: Op | None = None
         self._draws = 0
+        # The first runs spare the largest tensors, since the rest often explains enough.
+        self._largest = 2**21 if seed < _SEEDS // 4 else math.inf
 
     def __call__(self, watch: Watch) -> None:
         inputs = list(map(self._narrowed, self._case.inputs))
@@ -75,6 +77,10 @@ class NoisyRun:
         if self._is_steady:
             start = self._starts.setdefault((self._op, self._draws), start)
         shape = [1 if n is None else n for n in like.shape] if like.shape.rank else []
+        # In a large tensor the leading axes share their noise, which then costs next to nothing.
+        for axis in range(len(shape) - 1):
+            if math.prod(shape[axis + 1 :]) > 2 * len(pool):
+                shape[axis] = 1
         noise = pool[start : start + math.prod(shape)]
         if noise.size < math.prod(shape):
             noise = np.resize(np.roll(pool, -start), math.prod(shape))
@@ -104,6 +110,8 @@ class NoisyRun:
             op.type in _ARITHMETIC and op.outputs[0] in self._varying
         )
         if dtype not in LIMITS or not (is_long or is_rounded or "FFT" in op.type):
+            return run_op(op, inputs)
+        if max(x.size for x in (*op.inputs, *op.outputs) if x.value is None) > self._largest:
             return run_op(op, inputs)
         self._op, self._draws = op, 0
         _, per_sum, per_step = LIMITS[self._policy.precision(dtype)]
@@ -181,4 +189,9 @@ def _shaped(value: Any, tensor: Tensor) -> Any:
 
 def _is_whole(x: Any) -> Any:
     """Ids, masks and counts are exact."""
-    return tf.reduce_all(tf.equal(x, tf.floor(x)) & (tf.abs(x) < min(2.0**24, x.dtype.max)))
+    if tf.executing_eagerly() and x.shape.num_elements() > 2**16:
+        start = tf.reshape(x, [-1])[: 2**10]
+        if not (found := _is_whole(start)):
+            return found
+    limit = min(2.0**24, float(x.dtype.max))
+    return tf.reduce_all(tf.equal(x, tf.floor(x)) & (tf.abs(x) < limit))

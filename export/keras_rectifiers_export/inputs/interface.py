@@ -12,7 +12,7 @@ import numpy as np
 from keras_rectifiers.data.reading import has_equal_rows
 
 from ..capture.model import Capture, needs_a_sample
-from ..capture.record import Op
+from ..capture.record import LOOPS, Op
 from ..capture.replay import ENDLESS, Rejected, replay, run_op
 from ..capture.trace import Trace, place
 from ..errors import ExportError
@@ -48,6 +48,22 @@ def run(trace: Trace, inputs: Sequence[np.ndarray], is_made_up: bool = True) -> 
 
     turns = most_turns(inputs) if is_made_up else ENDLESS
     return replay(trace.graph, inputs, step, most_turns=turns, step_in_loops=run_op)
+
+
+def peak_of(trace: Trace, inputs: Sequence[np.ndarray]) -> int:
+    """The number of values in the largest tensor of a run. In a loop only a run shows that."""
+    sizes = [trace.peak]
+
+    def step(op: Op, tensors: Sequence[Any]) -> Sequence[Any]:
+        results = run_op(op, tensors)
+        sizes.extend(y.shape.num_elements() or 0 for y in results if op.outputs[0] in varying)
+        return results
+
+    if any(op.type in LOOPS for op in trace.graph.all_ops()):
+        varying = trace.graph.varying()
+        with contextlib.suppress(Rejected):
+            replay(trace.graph, inputs, step, most_turns=0, step_in_loops=run_op)
+    return max(sizes)
 
 
 def _has_empty(tensors: Sequence[Any]) -> bool:

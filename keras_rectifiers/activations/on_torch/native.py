@@ -64,7 +64,9 @@ def _(state: Tensor, shape: list[int], low: float, high: float, device: torch.de
 def _trec(x: Tensor, threshold: float, keep_threshold: bool, training: bool) -> Tensor:
     if not (keep_threshold or training):
         return torch.relu(x)
-    return torch.threshold(x, threshold if x.element_size() > 2 else _rounded(threshold, x.dtype), 0)
+    return torch.threshold(
+        x, threshold if x.element_size() > 2 else _rounded(threshold, x.dtype), 0
+    )
 
 
 @torch.compiler.assume_constant_result
