@@ -25,7 +25,7 @@ def train(name, seed, x, y, epochs):
     model = keras.Sequential([keras.Input((784,), name="x"), *hidden, keras.layers.Dense(10)])
     rate = keras.optimizers.schedules.CosineDecay(2e-3, epochs * len(x) // 200)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(rate), loss, steps_per_execution=100)
+    model.compile(keras.optimizers.Adam(rate), loss)
     model.fit(x, y, batch_size=200, epochs=epochs, verbose=0)
     return model
 

@@ -17,9 +17,9 @@ UNITS, BATCH = 1024, 200
 CODES = {
     "ReLU and L1": (
         lambda weight: kr.ReLU(activity_regularizer=keras.regularizers.L1(weight), name="code"),
-        (0.1, 0.3, 1.0),
+        (0.3, 1.0, 2.0),
     ),
-    "TRec": (lambda at: kr.TRec(at, keep_threshold=True, name="code"), (0.5, 1.0, 2.0)),
+    "TRec": (lambda at: kr.TRec(at, keep_threshold=True, name="code"), (0.25, 0.5, 1.0)),
     "JumpReLU": (lambda l0: kr.JumpReLU(0.1, bandwidth=0.2, l0=l0, name="code"), (0.02, 0.06, 0.2)),
     "TopK": (lambda k: kr.TopK(k, name="code"), (64, 32, 16)),
 }
@@ -85,7 +85,7 @@ def draw(curves, mosaics, path):
 
 
 def main():
-    parser = fashion_mnist.parser(__doc__, "autoencoder.png", epochs=5)
+    parser = fashion_mnist.parser(__doc__, "autoencoder.png", epochs=4)
     parser.add_argument("--quick", action="store_true", help="try one setting of each, not three")
     args = parser.parse_args()
     x, _, x_test, _ = fashion_mnist.load(args.data)

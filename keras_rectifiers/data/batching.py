@@ -17,6 +17,7 @@ def batches(model: Any, data: Any, batch_size: int) -> Iterator[Any]:
     built_on = (model.get_build_config() or {}).get("input_shape")
     shapes = tree.flatten(tree.map_shape_structure(lambda _: 0, built_on)) if built_on else [0]
     one_input = len(shapes if declared is None else tree.flatten(declared)) == 1
+    found: Iterator[Any]
     if reading.is_dataset(data):
         found = (_inputs(model, reading.without_labels(x, one_input)) for x in reading.items(data))
     else:
@@ -95,7 +96,7 @@ def _cut(inputs: Any, batch_size: int) -> Iterator[Any]:
     if len(lengths) > 1 or None in lengths:  # Such as a graph's nodes and edges.
         yield inputs
         return
-    for start in range(0, lengths.pop(), batch_size):
+    for start in range(0, lengths.pop() or 0, batch_size):
         yield tree.map_structure(lambda x, i=start: x[i : i + batch_size], inputs)
 
 

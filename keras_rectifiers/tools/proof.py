@@ -33,8 +33,8 @@ def check_weights(model: Layer, swapped: Layer, sites: list[Site], outside: list
     old, new = (dict(_uses_of_weights(each, sites)) for each in (model, swapped))
     partners: dict[int, int] = {}
     for use in sorted(old.keys() | new.keys()):
-        a, b = old.get(use), new.get(use)
-        is_new = a is not None and b is not None and b not in own
+        a, b = old.get(use, 0), new.get(use, 0)
+        is_new = a and b and b not in own
         if not is_new or partners.setdefault(a, b) != b or partners.setdefault(b, a) != a:
             raise _refusal(use[0], f"in a copy its weights are shared differently. {_ADVICE}")
     for path, layer in {model.name: model, **walk(model)}.items():

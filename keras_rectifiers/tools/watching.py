@@ -170,7 +170,8 @@ class _Watcher:
 
     def _note_callee(self, scope: dict[str, Any]) -> None:
         """Layers that the model doesn't hold, and traced functions, hide their activations."""
-        callee, names = scope.get("self"), set[str | None]()
+        callee: Any = scope.get("self")
+        names = set[str | None]()
         if issubclass(type(callee), keras.layers.Layer) and id(callee) not in self._own:
             self.observed.outside.append(callee)
             names = {name_of(callee), name_of(vars(callee).get("activation"))}

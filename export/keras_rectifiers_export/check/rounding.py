@@ -87,7 +87,7 @@ class NoisyRun:
         noise = noise.reshape(shape) * np.float32(self._sign * size)
         if not tf.executing_eagerly() and not self._is_steady:  # One trace serves all the turns.
             turn = tf.raw_ops.RandomUniform(
-                shape=np.int32([]), dtype=tf.float32, seed=1, seed2=start + 1
+                shape=np.zeros(0, "int32"), dtype=tf.float32, seed=1, seed2=start + 1
             )
             return tf.cast(noise * tf.sign(turn - 0.5), like.dtype)
         return tf.cast(noise, like.dtype)
