@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 HUB := .venv-hub/bin
+BACKENDS := jax torch==2.13.0
 PYTEST := pytest -q -n 2
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
@@ -26,7 +27,7 @@ test-slow: .venv/ready
 	$(BIN)/$(PYTEST) -m slow
 
 test-backends: .venv/ready
-	$(BIN)/pip install --quiet jax torch==2.13.0
+	$(BIN)/pip install --quiet $(BACKENDS)
 	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m "" tests/layers tests/tools
 	KERAS_BACKEND=torch $(BIN)/$(PYTEST) -m "" tests/layers tests/tools
 
@@ -47,6 +48,8 @@ bench: .venv/ready .venv-bench/ready
 	.venv-bench/bin/python benchmarks/quantized.py $(FASHION_MNIST:%=--data %)
 	$(BIN)/python benchmarks/text.py
 	$(BIN)/python benchmarks/inference.py --chart docs/images/speed.png
-	$(BIN)/python benchmarks/training.py 1
-	$(BIN)/python benchmarks/training.py 2
+	$(BIN)/pip install --quiet $(BACKENDS)
+	for backend in tensorflow jax torch; do \
+		KERAS_BACKEND=$$backend $(BIN)/python benchmarks/training.py || exit; \
+	done
 	$(BIN)/python benchmarks/export_cost.py

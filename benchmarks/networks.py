@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import keras_rectifiers as kr
+from keras_rectifiers.activations.functions import STAR_BIAS, STAR_SCALE
 
 Make = Callable[[], Any]
 
@@ -35,9 +36,7 @@ BASELINES: dict[str, Make] = {
     "prelu": lambda: SharedPReLU(keras.initializers.Constant(0.25)),
     "swish": typed(lambda x: x * ops.sigmoid(1.5 * x)),
     "squared_relu": typed(lambda x: ops.relu(x) ** 2),
-    "star_relu": typed(
-        lambda x: kr.functional.STAR_SCALE * ops.relu(x) ** 2 + kr.functional.STAR_BIAS
-    ),
+    "star_relu": typed(lambda x: STAR_SCALE * ops.relu(x) ** 2 + STAR_BIAS),
     "jump_relu": typed(lambda x: ops.where(x > 0.001, x, 0)),
     "mish": typed(keras.activations.mish),
     "hard_swish": typed(keras.activations.hard_silu),

@@ -1,17 +1,20 @@
 """Keras 3 layers for the rectifier family of activations, and tools that look into models."""
 
+import typing as _typing
+
 from . import functional
-from .activations import registry
+from .activations import registry as _registry
 from .activations.gated import GEGLU, Gated, ReGLU, SwiGLU
-from .activations.layers import *  # noqa: F403
 from .activations.layers import TopK
 from .activations.registry import get, names
-from .activations.trainable import *  # noqa: F403
-from .tools import inspection
 from .tools.plotting import plot
 from .tools.sites import Site, find_sites
 from .tools.stats import ActivationStatsLogger, activation_stats
 from .tools.swap import swap_activations
+
+if _typing.TYPE_CHECKING:
+    from .activations.layers import *  # noqa: F403
+    from .activations.trainable import *  # noqa: F403
 
 __all__ = [
     "GEGLU",
@@ -25,9 +28,13 @@ __all__ = [
     "find_sites",
     "functional",
     "get",
-    "inspection",
     "names",
     "plot",
     "swap_activations",
 ]
-__all__ += [layer.__name__ for layer in registry.classes()]
+__all__ += [layer.__name__ for layer in _registry.classes()]
+globals().update({layer.__name__: layer for layer in _registry.classes()})
+
+
+def __dir__() -> list[str]:
+    return __all__

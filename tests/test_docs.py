@@ -38,7 +38,9 @@ def test_the_readme(tmp_path):
     assert len(output.splitlines()) == 3
 
 
-@pytest.mark.parametrize("page", ["activations", "export", "checking", "int8", "choosing"])
+@pytest.mark.parametrize(
+    "page", ["activations", "export", "checking", "int8", "choosing", "conversions"]
+)
 def test_the_docs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = blocks(f"docs/{page}.md", "python")

@@ -3,13 +3,13 @@
 The functions load on first use: the command line has to set up TensorFlow before importing it.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import importlib as _importlib
+import typing as _typing
 
 from .errors import ExportError, UsageError
 from .report import Report
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from .api import to_onnx, to_saved_model, verify
     from .checkpoint import OnnxCheckpoint
 
@@ -24,8 +24,12 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _typing.Any:
     if name in __all__:
         module = ".checkpoint" if name == "OnnxCheckpoint" else ".api"
-        return getattr(importlib.import_module(module, __name__), name)
+        return getattr(_importlib.import_module(module, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

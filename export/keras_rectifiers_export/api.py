@@ -1,30 +1,30 @@
-"""The pipeline: capture, lower, optimize, check, write."""
+"""The public functions."""
 
-import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import keras
-
-from . import int8, layer_map, lower, options
+from . import options
 from . import progress as progress_display
-from .capture.model import Capture
-from .check import Policy, Reference, check, files
+from .aliases import Model
+from .check import Policy, Reference, check, runners
 from .errors import ExportError, UsageError
-from .inputs.interface import Interface
-from .optimize import interface, optimize
+from .findings import Finding
+from .inputs.sizes import InputSizes
+from .inputs.subject import Subject
+from .lower.conversions import Conversions
+from .onnx_export import ChannelsFirst, OnnxExport, moved_names
 from .options import DEFAULT_OPSET
+from .quantize import search
 from .report import Report
-from .write import onnx_file, saved_model
+from .write import saved_model
 from .write.staging import path_of, staged
 
 StrPath = str | os.PathLike[str]
-ChannelsFirst = bool | str | Collection[str]
 
 
 def to_onnx(
-    model: Any,
+    model: Model,
     path: StrPath,
     sample: Any = None,
     *,
@@ -34,6 +34,7 @@ def to_onnx(
     dtype: str | None = None,
     channels_first: ChannelsFirst = False,
     metadata: Mapping[str, str] | None = None,
+    conversions: Conversions | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     progress: bool = True,
@@ -46,12 +47,15 @@ def to_onnx(
             dataset or other batches, or a .npy or .npz path. Optional if the model declares its
             inputs.
         input_signature: A `keras.InputSpec` or `tf.TensorSpec` per input, to fix or free sizes.
-        optimize_for: "cpu" for the forms that are fastest on onnxruntime's CPU provider, or
-            "portable" for the single standard op wherever there is one.
+        optimize_for: "cpu" for the forms that are fastest on onnxruntime's CPU provider,
+            "portable" for the single standard op wherever there is one, or "none" for no
+            optional rewrite.
         dtype: "float32", "float16" or "int8". By default float32, or float64 for a float64 model.
         channels_first: True to give every image input and output its channels first, or the
             names of the ones to change.
         metadata: Text to store in the file, by key.
+        conversions: Your own, for this call: `rule(op, layer, *inputs)` by a layer's class, or
+            `rule(op, node, *inputs)` by the type of a TensorFlow op. `op` builds ONNX nodes.
         rtol, atol: Allow exactly `atol + rtol * scale`, where the scale is an output's largest
             magnitude, in place of the default tolerance. For int8, `rtol` limits each output's
             RMS error as a share of its spread.
@@ -60,62 +64,38 @@ def to_onnx(
     Raises:
         ExportError: The model can't be exported, or the file failed. `path` is untouched.
     """
-    options.require_valid(
-        opset=opset, optimize_for=optimize_for, dtype=dtype, metadata=metadata, rtol=rtol, atol=atol
-    )
-    files.require_opset(int(opset))
-    capture, policy = Capture(model, sample, input_signature), Policy(dtype, rtol, atol)
+    options.require_valid(opset, optimize_for, dtype, metadata, conversions, rtol, atol)
+    runners.require_opset(int(opset))
+    subject, policy = Subject.of(model, sample, input_signature), Policy(dtype, rtol, atol)
     if dtype == "int8":
-        int8.require_a_sample(capture)
+        search.require_a_sample(subject)
     with progress_display.stages(progress) as begin, staged(path, folder=False) as (new, notes):
         begin("converting to ONNX")
-        trace = capture.trace(lower.rules_for(capture.source))
-        sizes = Interface(capture)
-        onnx_model = lower.lower(trace, sizes.inputs, int(opset))
-        outputs = interface.describe_outputs(onnx_model, capture.output_names(trace))
-        notes += [*trace.notes, *lower.notes_on(onnx_model)]
+        export = OnnxExport(
+            subject, int(opset), optimize_for, dtype, metadata or {}, conversions or {}
+        )
         begin("running Keras on the test inputs")
-        reference = Reference(sizes)
-        moved = _channels_first(channels_first, reference)
-        interface.move_channels_first(
-            onnx_model,
-            *(
-                [i for i, x in enumerate(side) if x.name in moved]
-                for side in (sizes.inputs, outputs)
-            ),
-        )
-        begin("rewriting the graph")
-        rewrites = optimize(onnx_model, optimize_for, dtype, notes)
-        inputs, outputs = (
-            [x.channels_first() if x.name in moved else x for x in side]
-            for side in (sizes.inputs, sizes.output_axes(outputs))
-        )
-        needs = lower.oldest_runtime(onnx_model)
-        interface.finish(onnx_model, inputs, outputs, capture.fingerprint, capture.layer_paths)
+        reference = Reference(export.sizes)
+        moved = moved_names(channels_first, reference)
         exact = new.with_name("float32.onnx") if dtype == "int8" else new
-        onnx_file.save(onnx_model, exact, _metadata(metadata, moved))
-        del onnx_model, trace  # The check loads its own copy.
-        begin("checking the file in onnxruntime")
         exact_policy = Policy("float32") if dtype == "int8" else policy
-        advice = _advice(
-            exact_policy, "Write that step with other keras.ops, or use to_saved_model."
-        )
-        report = check(reference, exact, exact_policy, advice=advice)
-        if dtype == "int8" and report.passed:
+        report, finding = export.write_checked(exact, reference, exact_policy, moved, begin)
+        _require_pass(report, finding, path, _advice(exact_policy, export.advice_on(finding)))
+        if dtype == "int8":
             begin("quantizing")
-            checked, report = report, int8.quantize(reference, exact, new, policy, moved)
-            report.layers_checked = checked.layers_checked
+            checked = report
+            report = search.quantize(reference, exact, new, policy, moved, export.layer_of)
+            for field in ("layers_checked", "rewrites", "declined_rewrites", "onnxruntime"):
+                setattr(report, field, getattr(checked, field))
             report.inconclusive |= checked.inconclusive
             report.notes = list(dict.fromkeys(checked.notes + report.notes))
-        report.dtype = dtype or report.dtype
-        report.rewrites, report.onnxruntime = rewrites, needs
-        _require_pass(report, path)
+            _require_pass(report, None, path, "")
     report.notes = notes + report.notes
     return report
 
 
 def to_saved_model(
-    model: Any,
+    model: Model,
     path: StrPath,
     sample: Any = None,
     *,
@@ -129,24 +109,24 @@ def to_saved_model(
     The arguments and errors are those of `to_onnx`.
     """
     options.require_valid(rtol=rtol, atol=atol)
-    capture, policy = Capture(model, sample, input_signature), Policy(None, rtol, atol)
+    subject, policy = Subject.of(model, sample, input_signature), Policy(None, rtol, atol)
     with progress_display.stages(progress) as begin, staged(path, folder=True) as (new, notes):
         begin("tracing the model")
-        trace = capture.trace()
+        trace = subject.traces.for_any_size()
         saved_model.require_portable(trace)
         begin("running Keras on the test inputs")
-        reference = Reference(Interface(capture))
+        reference = Reference(InputSizes(subject))
         begin("writing the SavedModel")
-        saved_model.save(capture, trace, new)
+        saved_model.save(subject, trace, new)
         begin("checking the SavedModel")
-        report = check(reference, new, policy, advice=_advice(policy, ""))
-        _require_pass(report, path)
+        report, finding = check(reference, new, policy)
+        _require_pass(report, finding, path, _advice(policy, ""))
     report.notes = notes + report.notes
     return report
 
 
 def verify(
-    model: Any,
+    model: Model,
     path: StrPath,
     sample: Any = None,
     *,
@@ -163,42 +143,15 @@ def verify(
     that of `dtype`, which may also be "bfloat16". Raises `UsageError` if it can't be read at all.
     """
     options.require_valid(dtype=dtype, dtypes=options.CHECKED_DTYPES, rtol=rtol, atol=atol)
-    capture = Capture(model, sample, input_signature)
-    if dtype == "int8" and capture.sample is None:
+    subject = Subject.of(model, sample, input_signature)
+    if dtype == "int8" and subject.sample is None:
         raise UsageError('dtype="int8" needs a sample of real inputs to judge the file on.')
     with progress_display.stages(progress) as begin:
         begin("running Keras on the test inputs")
-        reference = Reference(Interface(capture))
+        reference = Reference(InputSizes(subject))
         begin("checking the file")
-        moved = _channels_first(channels_first, reference)
-        return check(reference, path_of(path), Policy(dtype, rtol, atol), moved)
-
-
-def _channels_first(wanted: ChannelsFirst, reference: Reference) -> list[str]:
-    """The names of the inputs and outputs whose last axis the file has second."""
-    case, capture = reference.cases[0], reference.capture
-    names = [*(x.name for x in capture.signature.inputs), *reference.output_names]
-    ranks = {name: x.ndim for name, x in zip(names, (*case.inputs, *case.expected), strict=False)}
-    if isinstance(wanted, bool):
-        images = [name for name, rank in ranks.items() if rank > 3]
-        if not wanted or images:
-            return images if wanted and not capture.source.is_channels_first else []
-    elif isinstance(wanted, Collection):
-        listed = [wanted] if isinstance(wanted, str) else list(wanted)
-        if all(ranks.get(name, 0) > 2 for name in listed):
-            return [name for name in ranks if name in listed]
-    have = ", ".join(f"{name!r} with {rank} axes" for name, rank in ranks.items())
-    raise UsageError(
-        "`channels_first` must be True for a model with an image input or output, or the names of "
-        f"inputs and outputs with three axes or more. The model has {have}. Received: "
-        f"channels_first={wanted!r}"
-    )
-
-
-def _metadata(given: Mapping[str, str] | None, moved: list[str]) -> dict[str, str]:
-    ours = {"keras_rectifiers.version": options.version(), "keras.version": keras.version()}
-    ours |= {layer_map.CHANNELS_FIRST_KEY: json.dumps(moved)} if moved else {}
-    return ours | dict(given or {})
+        moved = moved_names(channels_first, reference)
+        return check(reference, path_of(path), Policy(dtype, rtol, atol), moved).report
 
 
 def _advice(policy: Policy, otherwise: str) -> str:
@@ -210,8 +163,10 @@ def _advice(policy: Policy, otherwise: str) -> str:
     return otherwise
 
 
-def _require_pass(report: Report, path: StrPath) -> None:
+def _require_pass(report: Report, finding: Finding | None, path: StrPath, advice: str) -> None:
     report.path = os.fsdecode(path)
+    if finding is not None:
+        report.failures = [finding.with_advice(advice)]
     if not report.passed:
         reasons = " ".join(report.failures)
         raise ExportError(

@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="MODULE",
-            help="a module or .py file that defines custom layers; may be repeated",
+            help="a module or .py file with custom layers, or a dict CONVERSIONS; may be repeated",
         )
         add(
             "--trust-lambdas",
@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     add = export.add_argument
     add("--format", choices=("onnx", "saved_model"), default="onnx", help="default: onnx")
     add("--opset", type=int, help=f"{OPSETS[0]} to {OPSETS[-1]}; default: {DEFAULT_OPSET}")
-    add("--optimize-for", choices=TARGETS, help="onnxruntime's CPU (default), or any runtime")
+    add("--optimize-for", choices=TARGETS, help="default: cpu; none is for finding a fault")
     add("--dtype", choices=DTYPES, help="default: float32, or float64 for a float64 model")
     add("--metadata", action="append", metavar="KEY=VALUE", help="text to store; may be repeated")
     verify.add_argument("--dtype", choices=CHECKED_DTYPES, help="default: the model's precision")
@@ -116,9 +116,11 @@ def _run(args: argparse.Namespace) -> Report:
     from . import api
     from .capture.sources import source_of
     from .inputs import signature
-    from .loading import load_model
+    from .loading import conversions_in, load_model
 
     model = load_model(args.model, args.imports, args.trust_lambdas)
+    if args.command == "export" and not to_folder:
+        options["conversions"] = conversions_in(args.imports)
     if sizes:
         options["input_signature"] = signature.resized(source_of(model), args.sample, sizes)
     export = api.to_saved_model if to_folder else api.to_onnx

@@ -3,11 +3,12 @@
 It can only add comparisons to a check. No tolerance is read from it.
 """
 
-import dataclasses
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +16,35 @@ KEY = "keras_rectifiers.layers"
 CHANNELS_FIRST_KEY = "keras_rectifiers.channels_first"  # A list of inputs and outputs, as JSON.
 
 
+class Tap(NamedTuple):
+    """A place where a file can be compared with the model.
+
+    It is output `number` of the `total` that a layer gives, or with a `kind` such as "Softmax",
+    the input of such an op inside the layer. `layer` counts the model's layers.
+    """
+
+    layer: int
+    kind: str
+    number: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.layer}:{self.kind}:{self.number}/{self.total}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Tap":
+        layer, kind, number, total = re.split("[:/]", text)
+        return cls(int(layer), kind, int(number), int(total))
+
+
 @dataclass(frozen=True)
-class View:
+class Mark:
     """A value holds the tensor at `tap`: transposed by `perm`, then reshaped if `reshaped`.
 
     With a `cut`, it holds only the slice (axis, start, stop) of that tensor.
     """
 
-    tap: str
+    tap: Tap
     perm: tuple[int, ...] = ()
     reshaped: bool = False
     cut: tuple[int, ...] = ()
@@ -39,17 +61,23 @@ class View:
         return in_file.reshape(shape) if fits else in_file
 
 
-def dumps(fingerprint: str, views: Mapping[str, Sequence[View]]) -> str:
-    values = {name: list(map(dataclasses.astuple, found)) for name, found in views.items()}
+def dumps(fingerprint: str, marked: Mapping[str, Sequence[Mark]]) -> str:
+    values = {
+        name: [(str(m.tap), m.perm, m.reshaped, m.cut) for m in found]
+        for name, found in marked.items()
+    }
     return json.dumps({"model": fingerprint, "values": values}, separators=(",", ":"))
 
 
-def loads(text: str, fingerprint: str) -> dict[str, list[View]]:
-    """The views by the name of their value. There are none for a model of another structure."""
+def loads(text: str, fingerprint: str) -> dict[str, list[Mark]]:
+    """The marks by the name of their value. There are none for a model of another structure."""
     try:
         note = json.loads(text)
         return {
-            name: [View(tap, tuple(perm), flat, tuple(cut)) for tap, perm, flat, cut in found]
+            name: [
+                Mark(Tap.parse(tap), tuple(perm), flat, tuple(cut))
+                for tap, perm, flat, cut in found
+            ]
             for name, found in note["values"].items()
             if note["model"] == fingerprint
         }

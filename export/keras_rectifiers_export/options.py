@@ -10,7 +10,7 @@ from .errors import UsageError
 
 OPSETS = range(17, 29)
 DEFAULT_OPSET = 20
-TARGETS = ("cpu", "portable")
+TARGETS = ("cpu", "portable", "none")
 DTYPES = ("float32", "float16", "int8")
 CHECKED_DTYPES = (*DTYPES, "bfloat16")
 _OUR_KEYS = ("keras_rectifiers.", "keras.version")
@@ -25,6 +25,7 @@ def require_valid(
     optimize_for: Any = "cpu",
     dtype: Any = None,
     metadata: Any = None,
+    conversions: Any = None,
     rtol: Any = None,
     atol: Any = None,
     dtypes: Sequence[str] = DTYPES,
@@ -40,6 +41,11 @@ def require_valid(
         is_size = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
         require(name, value, value is None or is_size, "a finite number >= 0")
     require("atol", atol, atol is None or dtype != "int8", "left out for int8, whose limit is rtol")
+    if conversions is not None:
+        pairs = conversions.items() if isinstance(conversions, Mapping) else [(None, None)]
+        is_table = all(isinstance(key, type | str) and callable(rule) for key, rule in pairs)
+        wanted = "a dict from a layer's class, or a TensorFlow op's type, to a function"
+        require("conversions", conversions, is_table, wanted)
     if metadata is not None:
         entries = [*metadata, *metadata.values()] if isinstance(metadata, Mapping) else [None]
         is_text = all(isinstance(entry, str) for entry in entries)

@@ -41,6 +41,7 @@ class Report:
     inconclusive: bool = False
     failures: list[str] = field(default_factory=list)
     rewrites: dict[str, int] = field(default_factory=dict)
+    declined_rewrites: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # The rest are for int8. The sizes are in bytes, and the times for one batch of the sample.
     output_errors: dict[str, float] = field(default_factory=dict)
@@ -69,6 +70,10 @@ class Report:
             rows.append(("needs", f"onnxruntime {self.onnxruntime} or later"))
         if self.rewrites:
             rows.append(("rewrote", ", ".join(f"{k} x{n}" for k, n in self.rewrites.items())))
+        if self.declined_rewrites:
+            first, *others = self.declined_rewrites
+            more = f" `declined_rewrites` has {len(others)} more." if others else ""
+            rows.append(("declined", first + more))
         if self.cases:
             rows.append(("checked", ", ".join(self.cases).replace("×", "x")))
         if self.sizes:

@@ -10,9 +10,7 @@ from typing import Any
 import keras
 
 from .. import keras_private
-from .identify import is_from_keras, name_of
-
-__all__ = ["children", "intercept", "is_from_keras", "is_plain_model", "name_of", "paths", "walk"]
+from .identify import is_from_keras
 
 Layer = Any
 

@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 import keras_rectifiers as kr
-from exporting import Step, chain, normal, run, trained
+from exporting import Step, assert_agrees, chain, normal, run, trained
 from keras_rectifiers_export import ExportError, to_onnx
 
 STEPS = {
@@ -74,3 +74,9 @@ def test_a_final_label_leaves_the_weights_in_float16(path):
     model = chain((8,), layers.Dense(16), Step(lambda x: ops.argmax(x, -1)))
     assert to_onnx(model, path, dtype="float16").passed
     assert onnx.TensorProto.FLOAT16 in {t.data_type for t in onnx.load(path).graph.initializer}
+
+
+def test_a_recurrent_op_whose_first_output_alone_is_read(path):
+    model = chain((7, 3), layers.Bidirectional(layers.LSTM(4, return_sequences=True)))
+    to_onnx(model, path, dtype="float16")
+    assert_agrees(path, model, normal(2, 7, 3), atol=5e-3)

@@ -8,9 +8,9 @@ from onnx import numpy_helper
 
 from exporting import assert_agrees
 from keras_rectifiers_export import to_onnx
-from keras_rectifiers_export.capture.model import Capture
 from keras_rectifiers_export.check import Policy, Reference, check
-from keras_rectifiers_export.inputs.interface import Interface
+from keras_rectifiers_export.inputs.sizes import InputSizes
+from keras_rectifiers_export.inputs.subject import Subject
 from zoo import ZOO
 
 pytestmark = pytest.mark.slow
@@ -45,11 +45,13 @@ def test_every_planted_fault_is_caught(build, path):
     inputs, faults = ZOO[build]
     model, wrong = seeded(build, 0), path.with_name("wrong.onnx")
     # What `verify` does, with Keras's answers worked out once for all the files.
-    references = [Reference(Interface(Capture(model, sample))) for sample in (None, inputs(0))]
+    references = [Reference(InputSizes(Subject.of(model, sample))) for sample in (None, inputs(0))]
     verdicts = {}
 
     def judge(name):
-        verdicts[name] = [check(reference, wrong, Policy()).passed for reference in references]
+        verdicts[name] = [
+            check(reference, wrong, Policy()).report.passed for reference in references
+        ]
 
     to_onnx(model, path)
     for name, file in with_wrong_weights(path):

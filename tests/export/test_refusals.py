@@ -15,7 +15,14 @@ from keras import layers
 import keras_rectifiers as kr
 from backends import OLD_KERAS, run_python
 from exporting import chain, cnn, mlp, normal
-from keras_rectifiers_export import ExportError, UsageError, api, progress, to_onnx, to_saved_model
+from keras_rectifiers_export import (
+    ExportError,
+    UsageError,
+    onnx_export,
+    progress,
+    to_onnx,
+    to_saved_model,
+)
 
 
 def always_training(layer):
@@ -126,7 +133,7 @@ def test_an_interrupted_export_leaves_the_old_one(export, path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(api, "check", interrupt)
+        patch.setattr(onnx_export, "check", interrupt)
         export(mlp(kr.ELU()), path)
     assert files_under(path.parent) == before and os.listdir(path.parent) == [path.name]
     export(mlp(kr.ELU()), path)

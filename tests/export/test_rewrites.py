@@ -7,9 +7,12 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from exporting import normal, ops_in
+from keras_rectifiers_export.graph.annotations import graph_info
 from keras_rectifiers_export.graph.builder import Builder, typed_value
-from keras_rectifiers_export.optimize import interface, optimize
+from keras_rectifiers_export.graph.passes import Run
+from keras_rectifiers_export.optimize.pipeline import optimize
 from keras_rectifiers_export.report import TensorInfo
+from keras_rectifiers_export.write import finalize
 
 
 class Graph:
@@ -42,7 +45,7 @@ def outputs_of(model, x):
 def as_lowered(proto, shape):
     """The same nodes in a graph of the kind that the optimizer is handed."""
     graph = ir.Graph([typed_value("float32", shape)], [], nodes=[], opset_imports={"": 20})
-    graph.meta.update(opset=20, axes={})
+    graph_info(graph).opset = 20
     op = Builder(graph)
     values = {t.name: op.value(numpy_helper.to_array(t)) for t in proto.graph.initializer}
     values["x"] = graph.inputs[0]
@@ -75,10 +78,10 @@ def rewritten(build, shape=(64, 4), target="portable", x=None):
         ir_version=9,
     )
     model = as_lowered(before, shape)
-    done = optimize(model, target)
+    done = optimize(model, Run(target))
     names = [f"y{index}" for index in range(len(outputs))]
-    results = interface.describe_outputs(model, names)
-    interface.finish(model, [TensorInfo("x", shape, "float32")], results, "", [])
+    results = finalize.describe_outputs(model, names)
+    finalize.finish(model, [TensorInfo("x", shape, "float32")], results, "", [])
     after, x = ir.to_proto(model), 3 * normal(*shape) if x is None else np.float32(x)
     for old, new in zip(outputs_of(before, x), outputs_of(after, x), strict=True):
         np.testing.assert_allclose(

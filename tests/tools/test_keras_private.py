@@ -9,12 +9,12 @@ import pytest
 from keras import layers, ops
 
 import keras_rectifiers as kr
+import keras_rectifiers_export
 from backends import tensorflow_only
 from keras_rectifiers import keras_private as private
 from keras_rectifiers.tools.copying import copy_of
 
 X = np.float32([[1, -2]])
-ROOT = Path(kr.__file__).parents[1]
 
 
 class Own(layers.Layer):
@@ -127,7 +127,8 @@ def test_no_other_module_uses_a_private_name():
     names = {name for item in examples for name in dir(item) if name[0] == "_" != name[1]}
     names |= {"_keras_mask", "_inbound_nodes", "mock", "unittest.mock"}
     names -= {"_jit_compile"}  # TensorFlow's functions have one too.
-    files = [*(ROOT / "keras_rectifiers").rglob("*.py"), *(ROOT / "export").rglob("*.py")]
+    packages = (kr, keras_rectifiers_export)
+    files = [file for package in packages for file in Path(package.__file__).parent.rglob("*.py")]
     found = {
         (file.name, name)
         for file in files

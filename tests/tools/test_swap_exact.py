@@ -11,6 +11,7 @@ from keras import layers, ops
 
 import keras_rectifiers as kr
 from backends import BACKEND, tensorflow_only
+from keras_rectifiers.tools import copying, swap
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
 
@@ -207,7 +208,7 @@ def test_a_copy_that_computes_something_else_names_the_layer():
 
 def test_a_fault_in_copying_weights_is_caught(monkeypatch):
     model = chain(layers.Dense(4, "relu", name="first"))
-    monkeypatch.setattr(kr.tools.swap, "copy_of", kr.tools.copying.trial_copy_of)
+    monkeypatch.setattr(swap, "copy_of", copying.trial_copy_of)
     with pytest.raises(ValueError, match=r"layer 'first'.*shared differently"):
         kr.swap_activations(model, "relu", "tanh")
 

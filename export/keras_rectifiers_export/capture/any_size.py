@@ -7,25 +7,28 @@ import keras
 import tensorflow as tf
 from keras import layers, ops
 
-from keras_rectifiers import inspection
+from keras_rectifiers.tools import identify, inspection
 
+from ..aliases import Layer, TfTensor
 from .trace import Rules
 
 # Layers that run a formula of the user's.
 _OPEN = (layers.Lambda, layers.Activation)
 
 
-def _time_distributed(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+def _time_distributed(
+    layer: Layer, inputs: TfTensor, training: Any = None, mask: TfTensor = None
+) -> Any:
     """Keras counts the steps along the batch axis when it doesn't know the length."""
     inner = layer.layer
     accepted = inspect.signature(inner.call).parameters
     mask = mask if "mask" in accepted else None
 
-    def step(x: Any, keep: Any) -> Any:
+    def step(x: TfTensor, keep: TfTensor) -> Any:
         options = {"training": training} if "training" in accepted else {}
         return inner.call(x, **options, **({} if keep is None else {"mask": keep}))
 
-    def merged(x: Any) -> Any:
+    def merged(x: TfTensor) -> Any:
         return x if x is None else ops.reshape(x, (batch * length, *ops.shape(x)[2:]))
 
     batch, length = ops.shape(inputs)[:2]
@@ -41,18 +44,18 @@ def _time_distributed(layer: Any, inputs: Any, training: Any = None, mask: Any =
     return ops.swapaxes(tf.map_fn(at, tf.range(length), fn_output_signature=at(0).dtype), 0, 1)
 
 
-def _inside(layer: Any) -> list[Any]:
+def _inside(layer: Layer) -> list[Any]:
     return list(inspection.walk(layer, operations=True).values())
 
 
-def _keeps_examples_apart(layer: Any) -> bool:
-    if inspection.name_of(layer) or inspection.is_plain_model(layer):
+def _keeps_examples_apart(layer: Layer) -> bool:
+    if identify.name_of(layer) or inspection.is_plain_model(layer):
         return True
     is_layer = isinstance(layer, layers.Layer) and not isinstance(layer, _OPEN)
-    return is_layer and inspection.is_from_keras(layer)
+    return is_layer and identify.is_from_keras(layer)
 
 
-def _center_crop(layer: Any, data: Any, training: Any = True) -> Any:
+def _center_crop(layer: Layer, data: TfTensor, training: Any = True) -> Any:
     """Keras enlarges an image that is too small only if it knows the size."""
     if not tf.is_tensor(data) or len(data.shape) != 4:
         return NotImplemented
@@ -76,7 +79,7 @@ def _center_crop(layer: Any, data: Any, training: Any = True) -> Any:
     return ops.moveaxis(result, -1, 1) if first else result
 
 
-def _random_crop(layer: Any, data: Any, training: Any = True) -> Any:
+def _random_crop(layer: Layer, data: TfTensor, training: Any = True) -> Any:
     """It leaves images alone at inference, but first does sums that need their size."""
     return (
         NotImplemented
@@ -85,7 +88,7 @@ def _random_crop(layer: Any, data: Any, training: Any = True) -> Any:
     )
 
 
-def _up_sampling(layer: Any, inputs: Any) -> Any:
+def _up_sampling(layer: Layer, inputs: TfTensor) -> Any:
     """Keras 3.15 multiplies sizes that it doesn't know."""
     axes = (2, 3) if layer.data_format == "channels_first" else (1, 2)
     if layer.interpolation == "nearest":

@@ -3,21 +3,22 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from .record import Op, Tensor
+from .record import Tensor, TfOp
 from .replay import run_op
 
 
 class Constants:
     """Is told of the ops in running order, and computes a value only when it is asked for."""
 
-    def __init__(self, ops: Iterable[Op] = ()) -> None:
-        self._makers: dict[Tensor, Op] = {}
+    def __init__(self, ops: Iterable[TfOp] = ()) -> None:
+        self._makers: dict[Tensor, TfOp] = {}
         for op in ops:
             self.note(op)
 
-    def note(self, op: Op) -> None:
+    def note(self, op: TfOp) -> None:
         is_pure = not op.bodies and not op.schema.is_stateful and "PyFunc" not in op.type
         if is_pure and hasattr(tf.raw_ops, op.type) and all(map(self.knows, op.inputs)):
             self._makers.update(dict.fromkeys(op.outputs, op))
@@ -42,3 +43,14 @@ class Constants:
             values.update(zip(op.outputs, results, strict=True))
             waiting.pop()
         return values.get(tensor, tensor.value)
+
+
+def table_of(op: TfOp) -> tuple[np.ndarray, np.ndarray]:
+    """The keys and values that a lookup op reads, in an order that never varies."""
+    keys, values = tf.raw_ops.LookupTableExportV2(
+        table_handle=op.inputs[0].value, Tkeys=op.attrs["Tin"], Tvalues=op.attrs["Tout"]
+    )
+    keys, values = keys.numpy(), values.numpy()
+    by = values if values.dtype != object and len(np.unique(values)) == len(values) else keys
+    order = np.argsort(by, kind="stable")
+    return keys[order], values[order]

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from .constants import Constants
-from .record import Op, Tensor
+from .record import Tensor, TfOp
 
 
 def rewrite_of(
-    op: Op, makers: Mapping[Tensor, Op], constants: Constants
+    op: TfOp, makers: Mapping[Tensor, TfOp], constants: Constants
 ) -> tuple[str, Tensor] | None:
     """The type and the input of the one op that `predict` runs for `op` and the one before it."""
 
-    def maker_of(tensor: Tensor) -> Op | None:
+    def maker_of(tensor: Tensor) -> TfOp | None:
         maker = makers.get(tensor)
         return maker_of(maker.inputs[0]) if maker and maker.type == "Identity" else maker
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from . import grappler
 from .constants import Constants
-from .record import BRANCHES, LOOPS, Graph, Op, Tensor, constant_tensor, needed, slots_of
+from .record import BRANCHES, LOOPS, Graph, Tensor, TfOp, constant_tensor, needed, slots_of
 from .variables import Variables
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -35,7 +35,7 @@ class Reader:
         self._tf_graph, self._layer_of = function.graph, layer_of
         definition = function.graph.as_graph_def(add_shapes=True)
         self._library = {f.signature.name: f for f in definition.library.function}
-        self._constants, self._makers = Constants(), dict[Tensor, Op]()
+        self._constants, self._makers = Constants(), dict[Tensor, TfOp]()
         self.variables = Variables(self._constants, start or {})
         captures = function.graph.captures
         self.tensors = {inner.name: constant_tensor(outer) for outer, inner in captures}
@@ -43,7 +43,7 @@ class Reader:
         self.tensors |= {
             x.name: Tensor(x.dtype, None if x.shape.rank is None else tuple(x.shape)) for x in given
         }
-        ops: list[Op] = []
+        ops: list[TfOp] = []
         nodes = [node for node in definition.node if f"{node.name}:0" not in self.tensors]
         self._read(nodes, self.tensors, None, ops)
         inputs = tuple(self.tensors[x.name] for x in given)
@@ -51,9 +51,9 @@ class Reader:
         self.graph = Graph(inputs, needed(ops, outputs), outputs)
 
     def _read(
-        self, nodes: Iterable[Any], tensors: dict[str, Tensor], outer: str | None, ops: list[Op]
+        self, nodes: Iterable[Any], tensors: dict[str, Tensor], outer: str | None, ops: list[TfOp]
     ) -> None:
-        assertions: dict[str, Op] = {}
+        assertions: dict[str, TfOp] = {}
         for node in _in_order(nodes):
             schema = self._tf_graph.op_def_for_type(node.op)
             attrs = _attributes(node, schema)
@@ -62,7 +62,7 @@ class Reader:
             slots = list(slots_of(schema.output_arg, attrs))
             shapes = [tf.TensorShape(s) for s in node.attr["_output_shapes"].list.shape]
             shapes = shapes or [tf.TensorShape(None)] * len(slots)
-            op = Op(
+            op = TfOp(
                 node.op,
                 tuple(tensors.get(name) or tensors[f"{name}:0"] for name in names),
                 tuple(
@@ -83,7 +83,7 @@ class Reader:
             for index, ((slot, number, _), tensor) in enumerate(zip(slots, outputs, strict=True)):
                 tensors[f"{node.name}:{index}"] = tensors[f"{node.name}:{slot}:{number}"] = tensor
 
-    def _take(self, op: Op, ops: list[Op]) -> Sequence[Tensor]:
+    def _take(self, op: TfOp, ops: list[TfOp]) -> Sequence[Tensor]:
         """Add to `ops` whatever stands for this one in the record, and give its outputs."""
         if op.type == "Const":
             return [constant_tensor(op.attrs["value"])]
@@ -109,19 +109,19 @@ class Reader:
         self._constants.note(op)
         return op.outputs
 
-    def _like(self, op: Op, op_type: str, inputs: Sequence[Tensor], **attrs: Any) -> Op:
+    def _like(self, op: TfOp, op_type: str, inputs: Sequence[Tensor], **attrs: Any) -> TfOp:
         """Another op that gives the same outputs."""
         schema = self._tf_graph.op_def_for_type(op_type)
         attrs = {**op.attrs, **attrs}
-        return Op(op_type, tuple(inputs), op.outputs, attrs, op.layer, schema, after=op.after)
+        return TfOp(op_type, tuple(inputs), op.outputs, attrs, op.layer, schema, after=op.after)
 
-    def _gather_from(self, table: Tensor, op: Op) -> Op:
+    def _gather_from(self, table: Tensor, op: TfOp) -> TfOp:
         axis = [constant_tensor(op.attrs["batch_dims"])] if "batch_dims" in op.attrs else []
         inputs = [table, op.inputs[1], *axis]
         return self._like(op, _GATHERS[op.type], inputs, Tparams=table.dtype, Taxis=tf.int32)
 
     def _call(
-        self, name: str, arguments: Sequence[Tensor], layer: str | None, ops: list[Op]
+        self, name: str, arguments: Sequence[Tensor], layer: str | None, ops: list[TfOp]
     ) -> list[Tensor]:
         function = self._library[name]
         names = (argument.name for argument in function.signature.input_arg)
@@ -130,12 +130,12 @@ class Reader:
         return [tensors[function.ret[result.name]] for result in function.signature.output_arg]
 
     def _body(self, name: str, arguments: Sequence[Tensor], layer: str | None) -> Graph:
-        ops: list[Op] = []
+        ops: list[TfOp] = []
         with self.variables.conditionally():
             outputs = self._call(name, arguments, layer, ops)
         return Graph((), tuple(ops), tuple(outputs))
 
-    def _branch(self, op: Op, ops: list[Op]) -> Sequence[Tensor]:
+    def _branch(self, op: TfOp, ops: list[TfOp]) -> Sequence[Tensor]:
         names = op.attrs.get("branches") or (op.attrs["then_branch"], op.attrs["else_branch"])
         # A draw that only training would make is no part of the model at inference.
         if op.type.endswith("If") and self._is_never_true(op.inputs[0]):
@@ -143,7 +143,7 @@ class Reader:
         inputs = (*op.inputs, *self.variables.computed_values(op.inputs))
         bodies = (self._body(name, op.inputs[1:], op.layer) for name in names)
         graphs = tuple(Graph((), needed(body.ops, body.outputs), body.outputs) for body in bodies)
-        ops.append(Op(op.type, inputs, op.outputs, op.attrs, op.layer, None, graphs, op.after))
+        ops.append(TfOp(op.type, inputs, op.outputs, op.attrs, op.layer, None, graphs, op.after))
         return op.outputs
 
     def _is_never_true(self, flag: Tensor) -> bool:
@@ -157,7 +157,7 @@ class Reader:
         passes_on = maker.type in ("Identity", "LogicalAnd", "Squeeze")
         return passes_on and any(map(self._is_never_true, maker.inputs))
 
-    def _loop(self, op: Op, ops: list[Op]) -> list[Tensor]:
+    def _loop(self, op: TfOp, ops: list[TfOp]) -> list[Tensor]:
         """TensorFlow carries weights round a loop as state, which hides that they are constant."""
         changing = _changing(self._library[op.attrs["body"]])
         state = {i: Tensor(op.outputs[i].dtype, op.outputs[i].shape) for i in changing}
@@ -170,7 +170,7 @@ class Reader:
             results = tuple(body.outputs[index] for index in kept)
             bodies.append(Graph(tuple(state.values()), needed(body.ops, results), results))
         first, last = ([tensors[i] for i in changing] for tensors in (op.inputs, op.outputs))
-        ops.append(Op(op.type, (*first, *fixed), tuple(last), {}, op.layer, None, tuple(bodies)))
+        ops.append(TfOp(op.type, (*first, *fixed), tuple(last), {}, op.layer, None, tuple(bodies)))
         return [op.outputs[index] if index in state else x for index, x in enumerate(op.inputs)]
 
 

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
+
+from ..aliases import DType
 
 LOOPS = ("While", "StatelessWhile")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
@@ -22,7 +24,7 @@ MOVES = frozenset(
 class Tensor:
     """A value that flows between ops. A weight or another constant has its `value`."""
 
-    dtype: Any
+    dtype: DType
     shape: tuple[int | None, ...] | None
     value: Any = field(default=None, repr=False)
 
@@ -38,7 +40,7 @@ def constant_tensor(value: Any) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Op:
+class TfOp:
     """One op. `after` are the assertions that must hold before it runs."""
 
     type: str
@@ -48,7 +50,7 @@ class Op:
     layer: str | None
     schema: Any = field(repr=False)
     bodies: tuple["Graph", ...] = ()
-    after: tuple["Op", ...] = ()
+    after: tuple["TfOp", ...] = ()
     kernels: dict[object, Any] = field(default_factory=dict, repr=False)  # The replay's cache.
 
     def reads(self) -> Iterator[Tensor]:
@@ -66,10 +68,10 @@ class Graph:
     """
 
     inputs: tuple[Tensor, ...]
-    ops: tuple[Op, ...]
+    ops: tuple[TfOp, ...]
     outputs: tuple[Tensor, ...]
 
-    def all_ops(self) -> Iterator[Op]:
+    def all_ops(self) -> Iterator[TfOp]:
         for op in self.ops:
             yield op
             for body in op.bodies:
@@ -92,23 +94,7 @@ class Graph:
         return found
 
 
-class Tap(NamedTuple):
-    """A place where a file can be compared with the model.
-
-    It is output `number` of the `total` that a layer gives, or with a `kind` such as "Softmax",
-    the input of such an op inside the layer. `layer` counts the model's layers.
-    """
-
-    layer: int
-    kind: str
-    number: int
-    total: int
-
-    def __str__(self) -> str:
-        return f"{self.layer}:{self.kind}:{self.number}/{self.total}"
-
-
-def needed(ops: Sequence[Op], outputs: Iterable[Tensor]) -> tuple[Op, ...]:
+def needed(ops: Sequence[TfOp], outputs: Iterable[Tensor]) -> tuple[TfOp, ...]:
     """The ops that `outputs` are computed from."""
     wanted, kept = set(outputs), []
     for op in reversed(ops):
@@ -129,7 +115,7 @@ def slots_of(arguments: Iterable[Any], attrs: Mapping[str, Any]) -> Iterator[tup
         yield from ((argument.name, number, dtype) for number, dtype in enumerate(dtypes))
 
 
-def foreign_ops(graph: Graph) -> list[Op]:
+def foreign_ops(graph: Graph) -> list[TfOp]:
     """The ops that plain TensorFlow in another process can't run: callbacks and add-ons."""
     return [
         op

@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .record import LOOPS, Graph, Op, Tensor, slots_of
+from ..aliases import TfTensor
+from .record import LOOPS, Graph, Tensor, TfOp, slots_of
 
 Kernel = Callable[[Sequence[Any]], Sequence[Any]]
 # Called in place of each op as `step(op, inputs)`. It gives the outputs, usually from `run_op`.
 # In a long loop the tensors are symbolic.
-Step = Callable[[Op, Sequence[Any]], Sequence[Any]]
+Step = Callable[[TfOp, Sequence[Any]], Sequence[Any]]
 Watch = Callable[[Tensor, Any], None]
 Values = MutableMapping[Tensor, Any]
 
@@ -37,7 +38,7 @@ class Rejected(Exception):
         self.position = position
 
 
-def run_op(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
+def run_op(op: TfOp, inputs: Sequence[TfTensor]) -> Sequence[Any]:
     if "kernel" not in op.kernels:
         op.kernels["kernel"] = _kernel(op)
     return op.kernels["kernel"](inputs)
@@ -86,7 +87,7 @@ class _Run:
     step_in_loops: Step
     most_turns: Any
 
-    def advance(self, op: Op, values: Values) -> None:
+    def advance(self, op: TfOp, values: Values) -> None:
         for assertion in op.after:
             (holds,) = _fetch(assertion.inputs[:1], values)
             tf.Assert(holds, [f"an assertion in the layer {op.layer!r} fails"])
@@ -104,13 +105,13 @@ class _Run:
             outputs = self.step(op, inputs)
         values.update(zip(op.outputs, outputs, strict=True))
 
-    def _body(self, graph: Graph, inputs: Sequence[Any], outer: Values) -> list[Any]:
+    def _body(self, graph: Graph, inputs: Sequence[TfTensor], outer: Values) -> list[Any]:
         values = ChainMap(dict(zip(graph.inputs, inputs, strict=True)), outer)
         for op in graph.ops:
             self.advance(op, values)
         return _fetch(graph.outputs, values)
 
-    def _loop(self, op: Op, state: Sequence[Any], values: Values) -> Sequence[Any]:
+    def _loop(self, op: TfOp, state: Sequence[TfTensor], values: Values) -> Sequence[Any]:
         condition, body = op.bodies
         step = self.step_in_loops
         for _ in range(0 if step in op.kernels else _TURNS_IN_PYTHON):
@@ -131,7 +132,7 @@ class _Run:
             op.kernels[step] = function
         return function(self.most_turns, *state, *_fetch(others, values))
 
-    def _symbolic_loop(self, op: Op, state: Sequence[Any], values: Values) -> Sequence[Any]:
+    def _symbolic_loop(self, op: TfOp, state: Sequence[TfTensor], values: Values) -> Sequence[Any]:
         condition, body = op.bodies
 
         def turn(count: Any, *state: Any) -> list[Any]:
@@ -146,7 +147,7 @@ class _Run:
         )[1:]
 
 
-def _kernel(op: Op) -> Kernel:
+def _kernel(op: TfOp) -> Kernel:
     if op.type in ("Identity", "IdentityN", "StopGradient"):
         return lambda inputs: inputs
     if op.type == "XlaDynamicUpdateSlice":
@@ -169,7 +170,7 @@ def _kernel(op: Op) -> Kernel:
         span = slice(start, start + slots.count(argument.name))
         places[name] = span if is_list else start
 
-    def kernel(inputs: Sequence[Any]) -> Sequence[Any]:
+    def kernel(inputs: Sequence[TfTensor]) -> Sequence[Any]:
         result = function(**{name: inputs[place] for name, place in places.items()}, **settings)
         if not count:
             return []
@@ -181,7 +182,7 @@ def _kernel(op: Op) -> Kernel:
 def _in_pairs(convolve: Kernel) -> Kernel:
     """Without AVX-512, TensorFlow's oneDNN is hundreds of times slower on one example than two."""
 
-    def kernel(inputs: Sequence[Any]) -> Sequence[Any]:
+    def kernel(inputs: Sequence[TfTensor]) -> Sequence[Any]:
         x, weights = inputs
         if x.shape[0] != 1:
             return convolve(inputs)
@@ -195,7 +196,7 @@ def _parameters(op_type: str) -> tuple[str, ...]:
     return tuple(inspect.signature(getattr(tf.raw_ops, op_type)).parameters)
 
 
-def _needs_xla(op: Op) -> bool:
+def _needs_xla(op: TfOp) -> bool:
     """Keras compiles the convolutions for which TensorFlow may have no CPU kernel."""
     if op.type not in ("Conv2D", "Conv3D"):
         return False

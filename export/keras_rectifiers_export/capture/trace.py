@@ -14,17 +14,19 @@ from typing import Any
 import tensorflow as tf
 from keras import tree
 
-from keras_rectifiers import inspection
+from keras_rectifiers.tools import inspection
 
+from ..aliases import Layer
 from ..errors import ExportError
+from ..layer_map import Tap
 from .reader import Reader
-from .record import Graph, Op, Tap, Tensor
+from .record import Graph, Tensor, TfOp
 from .sources import Source
-from .sources.base import is_users
+from .sources.base import equivalents, is_users
 from .variables import Reading, state_in
 
-# Called as `rule(layer, *args, **kwargs)` in place of a layer of exactly the class that it is
-# listed under. It returns NotImplemented, or raises Declined, to leave the layer as it is.
+# Called as `rule(layer, *args, **kwargs)` in place of a layer that computes the same as the class
+# that it is listed under. It returns NotImplemented, or raises Declined, to leave it as it is.
 Rules = Mapping[type, Callable[..., Any]]
 
 LOCK = threading.RLock()  # Held whenever a model is read or altered.
@@ -100,18 +102,18 @@ class Tracer:
         """Inside the block, ops are tagged with their layer, and `rules` stand in for layers."""
 
         @tf.autograph.experimental.do_not_convert
-        def by_rule(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def by_rule(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
             is_quantized = getattr(layer, "quantization_mode", None)
-            if type(layer) not in rules or is_quantized or not _in_our_graph():
+            if (rule := rule_for(layer, rules)) is None or is_quantized or not _in_our_graph():
                 return NotImplemented
             try:
-                return rules[type(layer)](layer, *args, **kwargs)
+                return rule(layer, *args, **kwargs)
             except Declined as reason:
                 if notes is not None:
                     notes.append(f"The layer {self.running[-1]!r} {reason}.")
                 return NotImplemented
 
-        def around(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def around(layer: Layer, call: Any, /, *args: Any, **kwargs: Any) -> Any:
             number = self._numbers[id(layer)]
             self.running.append(self.paths[number])
             try:
@@ -202,8 +204,8 @@ class Tracer:
                 f"so no file could be checked against it. {self._advice_on(draw)}"
             )
 
-    def _advice_on(self, draw: Op) -> str:
-        def training_of(layer: Any) -> inspect.Parameter | None:
+    def _advice_on(self, draw: TfOp) -> str:
+        def training_of(layer: Layer) -> inspect.Parameter | None:
             call = getattr(layer, "call", lambda: None)
             return inspect.signature(call).parameters.get("training")
 
@@ -230,6 +232,10 @@ class Tracer:
                 "the next, which a file can't. Take the state as an input and return it as an "
                 "output (for an RNN: stateful=False, initial_state and return_state=True)."
             )
+
+
+def rule_for(layer: Layer, rules: Rules) -> Callable[..., Any] | None:
+    return next((rules[cls] for cls in equivalents(layer) if cls in rules), None)
 
 
 def place(layer: str | None) -> str:

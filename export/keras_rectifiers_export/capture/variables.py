@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from .constants import Constants
-from .record import Graph, Op, Tensor, constant_tensor
+from .record import Graph, Tensor, TfOp, constant_tensor
 from .replay import run_op
 
 # Any other op that is given a variable or a table is taken to change it.
@@ -63,11 +63,11 @@ class Variables:
         return [value for value in values if value is not None and value.value is None]
 
     @staticmethod
-    def is_write(op: Op) -> bool:
+    def is_write(op: TfOp) -> bool:
         takes_one = any(x.dtype == tf.resource for x in op.inputs)
         return takes_one and op.type not in _READ_ONLY and hasattr(tf.raw_ops, op.type)
 
-    def write(self, op: Op) -> None:
+    def write(self, op: TfOp) -> None:
         handles = [x for x in op.inputs if x.dtype == tf.resource]
         result = self._result_of(op) if len(handles) == 1 and not self._depth else None
         for handle in handles:
@@ -78,7 +78,7 @@ class Variables:
             else:
                 self.values[id(handle.value)] = result
 
-    def _result_of(self, op: Op) -> Tensor | None:
+    def _result_of(self, op: TfOp) -> Tensor | None:
         handle, *operands = op.inputs
         values = [self._constants.value_of(x) for x in operands]
         if op.type == "AssignVariableOp":

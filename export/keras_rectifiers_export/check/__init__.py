@@ -4,20 +4,26 @@ import contextlib
 import json
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import layer_map
-from ..capture.model import Capture
 from ..findings import Finding
 from ..inputs import samples
+from ..inputs.subject import Subject
 from ..report import Report
-from . import compare, diagnosis, files, quality
+from . import compare, diagnosis, quality, runners
 from .cases import Case, Kind
 from .exact import ExactCheck, note_case
 from .pairing import Pairing
 from .policy import Policy
 from .reference import Reference
 
-__all__ = ["Policy", "Reference", "check"]
+__all__ = ["Policy", "Reference", "Verdict", "check"]
+
+
+class Verdict(NamedTuple):
+    report: Report
+    finding: Finding | None
 
 
 def check(
@@ -26,17 +32,14 @@ def check(
     policy: Policy,
     channels_first: Collection[str] = (),
     held_out: Iterable[Case] | None = None,
-    advice: str = "",
-) -> Report:
-    """The verdict on a file. A quantized one is judged on `held_out`, or else the whole sample.
-
-    `advice` ends a failure that has none of its own.
-    """
+) -> Verdict:
+    """A quantized file is judged on `held_out`, or else on the whole sample."""
     kind = "SavedModel" if path.is_dir() else "ONNX"
-    report = Report(str(path), kind, notes=_notes_on(reference.capture))
+    report = Report(str(path), kind, notes=_notes_on(reference.subject))
+    failure = None
     try:
         with contextlib.ExitStack() as stack:
-            file = files.open_file(path)
+            file = runners.open_file(path)
             stack.callback(file.release)  # Windows can't move a file that is mapped.
             report.inputs, report.outputs = file.inputs, file.outputs
             report.dtype, report.opset = file.dtype, file.opset
@@ -49,18 +52,19 @@ def check(
                 _judge_quantized(reference, pairing, policy, report, held_out)
             else:
                 ExactCheck(reference, pairing, policy, report).run()
-                if reference.capture.source.half_types:
+                if reference.subject.source.half_types:
                     _measure_distance(original, reference, pairing, report)
     except Finding as finding:
-        report.failures.append(finding.with_advice(advice))
+        failure = finding.with_traceback(None)  # Its frames would keep the file mapped.
+        report.failures.append(finding.with_advice(""))
     if report.failures and report.dtype and policy.dtype is None:
         report.notes += diagnosis.coarser_file(reference, report.dtype)
-    return report
+    return Verdict(report, failure)
 
 
-def _notes_on(capture: Capture) -> list[str]:
-    notes, preprocessor = [], capture.source.preprocessor
-    if preprocessor is not None and capture.signature.raw:
+def _notes_on(subject: Subject) -> list[str]:
+    notes, preprocessor = [], subject.source.preprocessor
+    if preprocessor is not None and subject.signature.raw:
         notes.append(
             f"The file includes the preprocessor {preprocessor.name!r}, as `predict` does."
         )
@@ -69,9 +73,9 @@ def _notes_on(capture: Capture) -> list[str]:
             f"The file starts after the preprocessor {preprocessor.name!r}: feed it what that "
             "returns."
         )
-    if capture.sample and capture.sample.is_partial:
+    if subject.sample and subject.sample.is_partial:
         notes.append(
-            f"Only the first {capture.sample.examples:,} examples of the sample were read. Reading "
+            f"Only the first {subject.sample.examples:,} examples of the sample were read. Reading "
             f"a dataset stops at {samples.MOST_EXAMPLES:,} examples or {samples.MOST_BYTES >> 20} "
             "MiB. Arrays are read whole."
         )
@@ -93,13 +97,13 @@ def _measure_distance(
     gap = max(float(compare.distance(*pair).max(initial=0)) for pair in pairs)
     report.distance_from_original = gap
     report.notes.append(
-        f"The model computes in {' and '.join(reference.capture.source.half_types)} and the file "
+        f"The model computes in {' and '.join(reference.subject.source.half_types)} and the file "
         f"in {report.dtype}. It was checked against the model run in float32, and is {gap:.1e} "
         "from the model as it is."
     )
 
 
-def _declared_channels_first(file: files.File) -> list[str]:
+def _declared_channels_first(file: runners.File) -> list[str]:
     with contextlib.suppress(ValueError, TypeError):
         return list(json.loads(file.metadata.get(layer_map.CHANNELS_FIRST_KEY, "[]")))
     return []

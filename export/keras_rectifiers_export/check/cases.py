@@ -1,11 +1,12 @@
 """One batch of inputs with Keras's answer to it."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..capture.record import Tensor
 from ..capture.trace import Trace
 
 
@@ -23,6 +24,7 @@ class Case:
         label: What the report calls it.
         expected: The outputs: the model's own if `is_predicted`, and else the record's.
         gain: The size of its values, relative to ordinary ones.
+        small_outputs: What each replay so far gave, as the record and the file need the same ones.
     """
 
     kind: Kind
@@ -32,6 +34,9 @@ class Case:
     get_trace: Callable[[], Trace] = field(repr=False)
     is_predicted: bool = False
     gain: float = 1.0
+    small_outputs: dict[Hashable, dict[Tensor, np.ndarray]] = field(
+        default_factory=dict, repr=False
+    )
 
     @property
     def trace(self) -> Trace:

@@ -1,13 +1,14 @@
 """Deciding whether a file's tensors for one batch are Keras's."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..aliases import TfTensor
 from ..capture.record import Tensor
-from ..capture.replay import replay
+from ..capture.replay import Watch, replay, run_op
 from . import instability, rounding
 from .cases import Case
 from .policy import LIMITS, Policy, is_float
@@ -16,6 +17,8 @@ from .undefined import undefined_rows
 _NOISE_MARGIN = 2.0  # A file may be off by this many times what the noise moves a value.
 # The most that a runtime's coarser functions may cost, as a share of 1 or of a larger value.
 _MOST_FOR_SHORTCUTS = 1e-4
+_SMALL = 2**14
+Action = Callable[["Difference", np.ndarray], None]
 
 
 def magnitude(array: np.ndarray) -> float:
@@ -172,14 +175,22 @@ def unexplained(
                 found.setdefault(tensor, []).append(difference)
         return found
 
-    def showing(action: Callable[[Difference, np.ndarray], None]) -> Callable[[Tensor, Any], None]:
-        waiting = left()
+    def show(key: Hashable, run: Callable[[Watch], object], action: Action) -> None:
+        """Hand each difference that is left its tensor's value in that run."""
+        waiting, outputs = left(), set(case.trace.graph.outputs)
+        kept = case.small_outputs.setdefault(key, {})
 
-        def watch(tensor: Tensor, value: Any) -> None:
+        def watch(tensor: Tensor, value: TfTensor) -> None:
+            if tensor in outputs and tensor.size <= _SMALL:
+                kept[tensor] = np.asarray(value)
             for difference in waiting.get(tensor, ()):
                 action(difference, np.asarray(value))
 
-        return watch
+        if kept.keys() >= waiting.keys():
+            for tensor in waiting:
+                watch(tensor, kept[tensor])
+        else:
+            run(watch)
 
     if case.is_generated and left():  # Nobody asked for these inputs, and Keras can't do them all.
         rows = undefined_rows(case, policy)
@@ -187,12 +198,13 @@ def unexplained(
             _leave_out(rows, difference)
     if by_rounding and left():
         if case.is_predicted:
-            replay(case.trace.graph, case.inputs, watch=showing(Difference.measure_noise_from))
+            exact = functools.partial(replay, case.trace.graph, case.inputs, run_op)
+            show("exact", exact, Difference.measure_noise_from)
         # What a runtime's shortcuts add to the rounding is only allowed up to a limit.
         for coarse in (True, False) if rounding.has_coarse_ops(case) else (False,):
-            for run in rounding.noisy_runs(case, policy, coarse):
-                if left():
-                    run(showing(functools.partial(Difference.allow_for, is_limited=coarse)))
+            allow = functools.partial(Difference.allow_for, is_limited=coarse)
+            for number, run in enumerate(rounding.noisy_runs(case, policy, coarse)):
+                show((policy.dtype, coarse, number), run, allow)
     if by_rounding and case.is_generated and left():
         moves = instability.largest_moves(case, set(left()))
         for tensor, difference in differences:

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..capture.model import Capture
+from ..aliases import TfTensor
 from ..capture.record import Tensor
 from ..capture.replay import Rejected, replay
 from ..capture.trace import Trace, place
 from ..errors import ExportError
-from ..findings import Finding
+from ..findings import Fault, Finding
 from ..inputs.size_branches import depends_on_size
+from ..inputs.subject import Subject
 from . import compare
 from .cases import Case, Kind
 from .policy import LIMITS, Policy, is_float
@@ -37,16 +38,17 @@ def require_numbers(reference: Reference) -> None:
             f"The model gives only NaN, from {place(rows_with_nan(first)[1])} on.",
             "If its training diverged, load an earlier checkpoint. If it needs particular "
             "inputs, give a sample of them.",
+            Fault.MODEL,
         )
 
 
-def size_branch(capture: Capture, case: Case) -> str:
+def size_branch(subject: Subject, case: Case) -> str:
     """The explanation, if the model traced for any size isn't the model traced for this one."""
 
     def taps(trace: Trace) -> dict[Any, np.ndarray]:
         wanted, values = set(trace.taps.values()), {}
 
-        def watch(tensor: Tensor, value: Any) -> None:
+        def watch(tensor: Tensor, value: TfTensor) -> None:
             if tensor in wanted:
                 values[tensor] = np.asarray(value)
 
@@ -59,7 +61,7 @@ def size_branch(capture: Capture, case: Case) -> str:
         return found | dict(enumerate(outputs))
 
     try:
-        general = capture.trace()
+        general = subject.traces.for_any_size()
     except ExportError:
         return ""
     for_any, for_this = taps(general), taps(case.trace)
@@ -72,7 +74,7 @@ def size_branch(capture: Capture, case: Case) -> str:
             or ours.shape != theirs.shape
             or (compare.distance(ours, theirs) > 1e-4 * compare.magnitude(ours)).any()
         ):
-            layer = None if isinstance(key, int) else capture.path_of(key.layer)
+            layer = None if isinstance(key, int) else subject.source.path_of(key.layer)
             return depends_on_size(layer)
     return ""
 

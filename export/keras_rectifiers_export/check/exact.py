@@ -5,14 +5,14 @@ import contextlib
 import numpy as np
 
 from .. import layer_map
-from ..capture.record import Tap
 from ..capture.replay import Rejected
 from ..capture.trace import place
-from ..findings import Finding
+from ..findings import Fault, Finding
 from ..inputs import axes
-from ..inputs.interface import MODEST_WORK
+from ..inputs.sizes import MODEST_WORK
+from ..layer_map import Tap
 from ..report import Report
-from . import compare, diagnosis, files, inside
+from . import compare, diagnosis, layers, runners
 from .cases import Case, Kind
 from .compare import Difference
 from .excuses import Excuses
@@ -25,7 +25,7 @@ def note_case(case: Case, reference: Reference, report: Report) -> None:
     if case.label not in report.cases:
         report.cases.append(case.label)
     shapes = [x.shape for x in case.inputs]
-    for name, size in axes.sizes_of(reference.interface.inputs, shapes).items():
+    for name, size in axes.sizes_of(reference.sizes.inputs, shapes).items():
         report.sizes[name] = sorted({*report.sizes.get(name, ()), size})
 
 
@@ -36,18 +36,18 @@ class ExactCheck:
         self, reference: Reference, pairing: Pairing, policy: Policy, report: Report
     ) -> None:
         self.reference, self.pairing, self.policy, self.report = reference, pairing, policy, report
-        self.capture = reference.capture
+        self.subject = reference.subject
         # A float16 file overflows inside a layer, where we can't see it, on all but modest inputs.
         self.most_gain = 10 if policy.dtype == "float16" else np.inf
         note = pairing.file.metadata.get(layer_map.KEY, "")
-        self.views = layer_map.loads(note, self.capture.fingerprint)
+        self.marked = layer_map.loads(note, self.subject.source.fingerprint)
         self.ordinary_scales = [compare.magnitude(y) for y in reference.cases[0].expected]
 
     def run(self) -> None:
         diagnosis.require_numbers(self.reference)
         excuses = self._compare_all_outputs()
-        compared = self._compare_layers() if self.views else set()
-        if isinstance(file := self.pairing.file, files.OnnxFile) and file.has_float16:
+        compared = self._compare_layers() if self.marked else set()
+        if isinstance(file := self.pairing.file, runners.OnnxFile) and file.has_float16:
             file.run_in_true_float16()
             excuses = self._compare_all_outputs()
         self.report.layers_checked = len(compared)
@@ -77,12 +77,12 @@ class ExactCheck:
         try:
             return self.pairing.run(case.inputs)
         except FailedToRun as error:
-            if why := diagnosis.size_branch(self.capture, case):
-                raise Finding(str(error), why) from error
+            if why := diagnosis.size_branch(self.subject, case):
+                raise Finding(str(error), why, Fault.MODEL) from error
             if case.kind is not Kind.EMPTY:
                 raise
         # Some of onnxruntime's kernels take no empty tensor. An error is no wrong answer.
-        sizes = axes.sizes_of(self.reference.interface.inputs, [x.shape for x in case.inputs])
+        sizes = axes.sizes_of(self.reference.sizes.inputs, [x.shape for x in case.inputs])
         empty = " or ".join(repr(name) for name, size in sizes.items() if not size)
         self._note(f"The file gives an error, and no answer, if {empty} is 0.")
         return None
@@ -114,15 +114,15 @@ class ExactCheck:
         for name, wrong in zip(names, differences, strict=True):
             if wrong:
                 message = f"The output {name!r} differs ({case}): {wrong.describe()}."
-                if why := diagnosis.size_branch(self.capture, case):
-                    raise Finding(message, why)
-                raise Finding(f"{message} {self._locate(case, wrong)}".strip())
+                if why := diagnosis.size_branch(self.subject, case):
+                    raise Finding(message, why, Fault.MODEL)
+                raise _in_layer(message, self._first_wrong_layer(case, wrong))
 
     def _modest(self, case: Case, row: int = 0) -> Case | None:
         """The case, or one row of it, since every layer's output is held at once."""
         fixed = self.pairing.fixed_batch
         is_small = case.trace.work <= MODEST_WORK or case.rows == 1 or fixed
-        if (fixed in (None, case.rows) and is_small) or not self.reference.interface.shares_rows:
+        if (fixed in (None, case.rows) and is_small) or not self.reference.sizes.shares_rows:
             return case
         rows = np.arange(row, row + (fixed or 1)) % case.rows
         with contextlib.suppress(Rejected):
@@ -130,9 +130,9 @@ class ExactCheck:
             return self.reference.replayed(case.kind, case.label, inputs, case.gain)
         return None
 
-    def _locate(self, case: Case, difference: Difference) -> str:
-        if not isinstance(self.pairing.file, files.OnnxFile):
-            return ""
+    def _first_wrong_layer(self, case: Case, difference: Difference) -> str | None:
+        if not isinstance(self.pairing.file, runners.OnnxFile):
+            return None
         self.pairing.file.release()
         row = 0
         if difference.shape[:1] == (case.rows,) and difference.places.size:
@@ -140,16 +140,15 @@ class ExactCheck:
         # The verdict stands whether or not a broken file lets itself be taken apart.
         with contextlib.suppress(Exception):
             case = self._modest(case, row) or case
-            if self.views:
+            if self.marked:
                 policy = Policy(self.policy.dtype)
-                with inside.Layers(self.pairing, self.views, policy) as layers:
-                    fault = layers.first_fault(case)
+                with layers.Layers(self.pairing, self.marked, policy) as comparison:
+                    fault = comparison.first_fault(case)
                 layer = fault[0].layer if fault else None
             else:
-                layer = inside.first_missing(self.pairing, case, self.policy)
-            if layer is not None and layer >= 0:
-                return f"The first layer whose output diverges is {self.capture.path_of(layer)!r}."
-        return ""
+                layer = layers.first_missing(self.pairing, case, self.policy)
+            return None if layer is None else self.subject.source.path_of(layer)
+        return None
 
     def _cases_for_layers(self) -> list[Case]:
         """A large model is compared on one example: the sample's first, or a generated one."""
@@ -161,17 +160,21 @@ class ExactCheck:
 
     def _compare_layers(self) -> set[int]:
         self.pairing.file.release()
-        with inside.Layers(self.pairing, self.views, self.policy) as layers:
+        with layers.Layers(self.pairing, self.marked, self.policy) as comparison:
             for case in filter(None, map(self._modest, self._cases_for_layers())):
-                if fault := layers.first_fault(case):
+                if fault := comparison.first_fault(case):
                     raise self._finding(case, *fault)
-        return layers.compared
+        return comparison.compared
 
     def _finding(self, case: Case, tap: Tap, difference: Difference) -> Finding:
-        layer = self.capture.path_of(tap.layer)
+        layer = self.subject.source.path_of(tap.layer)
         what = "output" if tap.kind == "output" else f"input to {tap.kind}"
         message = f"In {place(layer)}, the {what} differs ({case}): {difference.describe()}."
-        if why := diagnosis.size_branch(self.capture, case):
-            return Finding(message, why)
-        first = f" The first layer whose output diverges is {layer!r}." if layer else ""
-        return Finding(message + first)
+        if why := diagnosis.size_branch(self.subject, case):
+            return Finding(message, why, Fault.MODEL)
+        return _in_layer(message, layer)
+
+
+def _in_layer(message: str, layer: str | None) -> Finding:
+    first = f" The first layer whose output diverges is {layer!r}." if layer else ""
+    return Finding(message + first, layer=layer)

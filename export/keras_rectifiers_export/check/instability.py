@@ -6,10 +6,10 @@ noisy runs no longer show how far each single value could move.
 
 import itertools
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
+from ..aliases import TfTensor
 from ..capture.record import Tensor
 from ..capture.replay import replay
 from . import rounding
@@ -31,7 +31,7 @@ def largest_moves(case: Case, tensors: Collection[Tensor]) -> dict[Tensor, np.nd
     moves = {tensor: np.zeros(case.rows) for tensor in tensors}
     upset = np.zeros(case.rows, bool)
 
-    def watch(tensor: Tensor, value: Any) -> None:
+    def watch(tensor: Tensor, value: TfTensor) -> None:
         if not tensor.dtype.is_floating or (tensor not in layers and tensor not in moves):
             return
         y = np.asarray(value)

@@ -3,19 +3,21 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import tensorflow as tf
+from keras import tree
 
 from ..capture import any_size
-from ..capture.model import Capture
 from ..capture.replay import Rejected, replay
 from ..capture.sources.base import Predictor
-from ..capture.trace import Trace
+from ..capture.trace import LOCK, Trace, dense, rule_for
 from ..errors import ExportError, gist
-from ..findings import Finding
+from ..findings import Fault, Finding
 from ..inputs import axes
-from ..inputs.interface import as_input
+from ..inputs.sizes import as_input
+from ..inputs.subject import Subject
 from . import compare
 from .cases import Case, Kind
 from .policy import Policy
@@ -24,16 +26,16 @@ _MOST_TRACES = 4  # Further shapes share one trace, as they do in `predict`.
 
 
 class Oracle:
-    def __init__(self, capture: Capture) -> None:
-        self._capture, self._specs = capture, capture.signature.inputs
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._specs = subject, subject.signature.inputs
         self._by_shape: dict[axes.Shapes, Predictor] = {}
         self._has_answered = False
 
     def case(self, kind: Kind, label: str, given: Sequence[np.ndarray]) -> Case:
         """The model's answer to arrays in their own dtypes. Raises `Rejected` if it has none."""
         inputs = list(map(as_input, given, self._specs))
-        trace = functools.partial(self._capture.trace_at, tuple(x.shape for x in inputs))
-        if self._capture.source.half_types:  # The file stands for the model run in float32.
+        trace = functools.partial(self._subject.traces.at, tuple(x.shape for x in inputs))
+        if self._subject.source.half_types:  # The file stands for the model run in float32.
             return Case(kind, label, inputs, replay(trace().graph, inputs), trace)
         return Case(kind, label, inputs, self._predict(given, inputs), trace, is_predicted=True)
 
@@ -47,30 +49,53 @@ class Oracle:
         return self._at_any_shape(inputs)
 
     def _at_any_shape(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        capture, shapes = self._capture, tuple(x.shape for x in inputs)
+        subject, shapes = self._subject, tuple(x.shape for x in inputs)
         if shapes not in self._by_shape and len(self._by_shape) >= _MOST_TRACES:
             with contextlib.suppress(Rejected, ExportError):  # The model may need known sizes.
-                if any(type(layer) in any_size.RULES for layer in capture.source.layers.values()):
-                    return replay(capture.trace().graph, list(map(as_input, inputs, self._specs)))
-                return capture.predict(self._shared, inputs)
-        predictor = self._by_shape.get(shapes) or capture.predictor()
+                if any(rule_for(x, any_size.RULES) for x in subject.source.layers.values()):
+                    return replay(
+                        subject.traces.for_any_size().graph,
+                        list(map(as_input, inputs, self._specs)),
+                    )
+                return self._call(self._shared, inputs)
+        predictor = self._by_shape.get(shapes) or self._new_predictor()
         # State that the record has missed shows in a second call.
-        outputs = capture.predict(predictor, inputs, calls=1 if self._has_answered else 2)
+        outputs = self._call(predictor, inputs, calls=1 if self._has_answered else 2)
         self._by_shape[shapes], self._has_answered = predictor, True
         return outputs
 
     @functools.cached_property
     def _shared(self) -> Predictor:
-        return self._capture.predictor()
+        return self._new_predictor()
+
+    def _new_predictor(self) -> Predictor:
+        with LOCK:
+            return self._subject.source.predictor(self._subject.signature.raw)
+
+    def _call(
+        self, predictor: Predictor, inputs: Sequence[np.ndarray], calls: int = 1
+    ) -> list[np.ndarray]:
+        """The outputs of the last of some calls, whose writes to variables are then undone."""
+        with LOCK, _unfused(), tf.device("CPU"), contextlib.ExitStack() as restore:
+            for variable in self._subject.traces.written:
+                restore.callback(variable.assign, tf.identity(variable))
+            try:
+                batch = self._subject.signature.pack(list(map(tf.convert_to_tensor, inputs)))
+                outputs = [predictor(batch) for _ in range(calls)][-1]
+            except Exception as error:
+                raise Rejected(error) from error
+        return list(map(np.asarray, tree.flatten(dense(outputs))))
 
     def as_it_is(self, case: Case) -> Case:
         """The case for a half-precision model in its own precision."""
         shapes = tuple(x.shape for x in case.inputs)
-        trace = self._capture.trace_at(shapes, widen=False)
+        trace = self._subject.traces.at(shapes, widen=False)
         try:
             outputs = self._at_any_shape(case.inputs)
         except Rejected as error:
-            raise Finding(f"Keras can't predict ({case}): {gist(error)}", "") from error
+            raise Finding(
+                f"Keras can't predict ({case}): {gist(error)}", "", Fault.MODEL
+            ) from error
         return dataclasses.replace(
             case, expected=outputs, get_trace=lambda: trace, is_predicted=True
         )
@@ -93,23 +118,36 @@ class Oracle:
             raise self._misread(f"for the output {name!r} ({case}), {what}")
 
     def _misread(self, how: str) -> Finding:
-        groups = self._capture.sample.groups if self._capture.sample else []
+        groups = self._subject.sample.groups if self._subject.sample else []
         cast = [
             f"{spec.name!r} is {x.dtype.name} in the sample and {spec.dtype} in the file"
             for x, spec in zip(next(iter(groups), ()), self._specs, strict=False)
             if x.dtype.kind in "biu" and x.dtype.name != spec.dtype
         ]
-        if self._capture.source.has_own_predict:
+        if self._subject.source.has_own_predict:
             advice = (
                 "The model's class has a `predict` of its own, and Python outside `predict_step` "
                 "can't go into a file. Move those steps into `call` or `predict_step`, written "
                 "with keras.ops."
             )
-        elif cast and self._capture.source.declared is None:
+        elif cast and self._subject.source.declared is None:
             advice = f"The input {cast[0]}. Give the sample and input_signature the same dtype."
         else:
             advice = (
                 "Make sure that the model's Python code does the same each time that it runs. If "
                 "it does, this is a fault in keras-rectifiers."
             )
-        return Finding(f"`predict` disagrees with the export's record of the model: {how}.", advice)
+        message = f"`predict` disagrees with the export's record of the model: {how}."
+        return Finding(message, advice, Fault.MODEL)
+
+
+@contextlib.contextmanager
+def _unfused() -> Iterator[None]:
+    """On some processors a fused ReLU turns NaN into 0, which the model itself doesn't."""
+    optimizer = tf.config.optimizer
+    before = optimizer.get_experimental_options().get("remapping")
+    optimizer.set_experimental_options({"remapping": False})
+    try:
+        yield
+    finally:
+        optimizer.set_experimental_options({"remapping": before})

@@ -9,8 +9,8 @@ from ..errors import gist
 from ..findings import Finding
 from ..inputs.signature import identifiers
 from ..report import TensorInfo
-from .files import File, blamed_layer
 from .reference import Reference
+from .runners import File, blamed_layer
 
 Result = TypeVar("Result")
 
@@ -23,7 +23,7 @@ class Pairing:
     """Runs a file with the model's order of inputs and outputs: by name, else by position."""
 
     def __init__(self, reference: Reference, file: File, channels_first: Collection[str]) -> None:
-        self.file, signature = file, reference.capture.signature
+        self.file, signature = file, reference.subject.signature
         # A file may keep a batch size that the model itself declares.
         batch = signature.declared_batch
         is_kept = all(x.shape[:1] == (batch,) for x in file.inputs)
@@ -60,9 +60,11 @@ class Pairing:
             return run(self.feed(inputs))
         except Exception as error:
             shapes = ", ".join(str(list(x.shape)) for x in inputs)
+            where = f" in the layer {layer!r}" if (layer := blamed_layer(error)) else ""
             raise FailedToRun(
-                f"The file fails{blamed_layer(error)} on inputs of shape {shapes}, which Keras "
-                f"accepts: {gist(error)}"
+                f"The file fails{where} on inputs of shape {shapes}, which Keras "
+                f"accepts: {gist(error)}",
+                layer=layer,
             ) from error
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -10,17 +10,17 @@ import numpy as np
 
 from keras_rectifiers.data.reading import has_equal_rows
 
-from ..capture.model import needs_a_sample
 from ..capture.replay import Rejected
 from ..errors import ExportError, UsageError, gist
-from ..inputs import axes, interface, size_branches
+from ..inputs import axes, size_branches
 from ..inputs.axes import BATCH, Sizes
 from ..inputs.domains import domains
-from ..inputs.interface import MODEST_WORK, Interface
 from ..inputs.samples import Sample
+from ..inputs.sizes import MODEST_WORK, InputSizes, peak_of, run_record
+from ..inputs.subject import needs_a_sample
 from .cases import Case, Kind
+from .generate import Style, Values
 from .oracle import Oracle
-from .values import Style, Values
 
 _INPUT_ELEMENTS_PER_SAMPLE_BATCH = 2**20
 _INPUT_ELEMENTS_PER_GENERATED_BATCH = 2**13
@@ -36,13 +36,13 @@ class Reference:
         cases: The generated cases, after the sample's first batch. The first is the model's own.
     """
 
-    def __init__(self, model: Interface) -> None:
-        self.interface, self.capture, self.oracle = model, model.capture, Oracle(model.capture)
-        self._specs, self._base, sample = model.inputs, model.sizes, model.capture.sample
+    def __init__(self, model: InputSizes) -> None:
+        self.sizes, self.subject, self.oracle = model, model.subject, Oracle(model.subject)
+        self._specs, self._base, sample = model.inputs, model.sizes, model.subject.sample
         self._has_batch = model.shares_rows and BATCH in self._base
         self._rejection: Rejected | None = None
         try:
-            self._smallest = self.capture.trace_at(axes.shapes(self._specs, self._base))
+            self._smallest = self.subject.traces.at(axes.shapes(self._specs, self._base))
         except Rejected as error:
             raise (self._refused(error) if sample else needs_a_sample(error)) from error
         self.cases = list(itertools.islice(self.sample_cases(), 1))
@@ -57,7 +57,7 @@ class Reference:
             self.cases.append(case)
         if not self.cases:
             raise needs_a_sample(self._rejection)
-        self.output_names = self.capture.output_names(self._smallest)
+        self.output_names = self.subject.output_names(self._smallest)
 
     def batches(self, arrays: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
         """A group of the sample, cut so that no tensor inside the model gets very large."""
@@ -81,14 +81,14 @@ class Reference:
 
     def sample_cases(self, part: Sample | None = None) -> Iterator[Case]:
         """The whole sample, or a part of it, a batch at a time."""
-        sample = part or self.capture.sample or Sample([])
+        sample = part or self.subject.sample or Sample([])
         label = f"sample of {sample.examples}"
         for arrays in sample.groups:
             try:
                 for batch in self.batches(arrays):
                     yield self.oracle.case(Kind.SAMPLE, label, batch)
             except Rejected as error:
-                if len(batch[0]) >= len(arrays[0]) or self.interface.shares_rows:
+                if len(batch[0]) >= len(arrays[0]) or self.sizes.shares_rows:
                     raise self._refused(error) from error
                 try:  # One input's rows may point at another's, as a graph's edges do.
                     yield self.oracle.case(Kind.SAMPLE, label, arrays)
@@ -97,20 +97,20 @@ class Reference:
 
     def _refused(self, error: Rejected) -> UsageError:
         message = f"Keras can't run the model on the sample: {gist(error)}"
-        if self.capture.sample and not all(map(has_equal_rows, self.capture.sample.groups)):
+        if self.subject.sample and not all(map(has_equal_rows, self.subject.sample.groups)):
             message += " The sample has a different number of examples for each input."
         return UsageError(message)
 
     def all_cases(self) -> Iterator[Case]:
         yield from self.cases
-        sample = self.capture.sample
+        sample = self.subject.sample
         if sample and (len(sample.groups) > 1 or sample.examples > self.cases[0].rows):
             yield from itertools.islice(self.sample_cases(), 1, None)
 
     def replayed(self, kind: Kind, label: str, inputs: list[np.ndarray], gain: float = 1.0) -> Case:
         """A case with the record's answer. May be `Rejected`."""
-        trace = self.capture.trace_at(tuple(x.shape for x in inputs))
-        outputs = interface.run(trace, inputs, is_made_up=kind is not Kind.SAMPLE)
+        trace = self.subject.traces.at(tuple(x.shape for x in inputs))
+        outputs = run_record(trace, inputs, is_made_up=kind is not Kind.SAMPLE)
         return Case(kind, label, inputs, outputs, lambda: trace, gain=gain)
 
     def _with_rows(self, sizes: Sizes, rows: int) -> dict[str, int]:
@@ -121,7 +121,7 @@ class Reference:
         probe = [
             copy.deepcopy(v).draw(s, "ordinary") for v, s in zip(self._values, shapes, strict=True)
         ]
-        row_work = max(self._smallest.work, interface.peak_of(self._smallest, probe))
+        row_work = max(self._smallest.work, peak_of(self._smallest, probe))
         per_row = sum(math.prod(shape[1:]) for shape in shapes) or 1
         rows = min(_INPUT_ELEMENTS_PER_GENERATED_BATCH // per_row, MODEST_WORK // row_work, 64)
         many = self._with_rows(base, max(rows, 1) + 1)
@@ -136,7 +136,7 @@ class Reference:
         for team in self._teams():  # `predict` takes no empty batch.
             sizes = self._with_rows(base | dict.fromkeys(team, 0), 2)
             yield self._case("an empty axis", sizes, Kind.EMPTY)
-        yield from map(self._at_turning_point, self.interface.turning_points())
+        yield from map(self._at_turning_point, self.sizes.turning_points())
         styles: dict[Style, str] = {
             "edges": "table ends and compared constants",
             "negative": "negative integers",
@@ -185,7 +185,7 @@ class Reference:
 
     def _is_affordable(self, sizes: Sizes, most: int = MODEST_WORK) -> bool:
         with contextlib.suppress(Rejected):
-            trace = self.capture.trace_at(axes.shapes(self._specs, sizes))
+            trace = self.subject.traces.at(axes.shapes(self._specs, sizes))
             return trace.peak <= max(most, 2 * self._smallest.peak) and trace.work <= _MOST_WORK
         return False
 

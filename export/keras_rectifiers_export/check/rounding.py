@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..capture.record import LOOPS, Graph, Op, Tensor
+from ..aliases import TfTensor
+from ..capture.record import LOOPS, Graph, Tensor, TfOp
 from ..capture.replay import Rejected, Watch, replay, run_op
-from ..inputs.interface import most_turns
+from ..inputs.sizes import most_turns
 from .cases import Case
 from .policy import LIMITS, Policy
 
@@ -60,8 +61,8 @@ class NoisyRun:
         self._rng, self._sign, self.is_coarse = np.random.default_rng(seed), sign, coarse
         # A loop that waits for its values to settle only ends if each turn has the same noise.
         self._is_steady = any(map(_waits_on_values, case.trace.graph.all_ops()))
-        self._starts: dict[tuple[Op | None, int], int] = {}
-        self._op: Op | None = None
+        self._starts: dict[tuple[TfOp | None, int], int] = {}
+        self._op: TfOp | None = None
         self._draws = 0
         # The first runs spare the largest tensors, since the rest often explains enough.
         self._largest = 2**21 if seed < _SEEDS // 4 else math.inf
@@ -71,7 +72,7 @@ class NoisyRun:
         with contextlib.suppress(Rejected):  # The noise may push an index out of its table.
             replay(self._case.trace.graph, inputs, self._step, watch, most_turns(inputs))
 
-    def _draw(self, like: Any, size: float) -> Any:
+    def _draw(self, like: TfTensor, size: float) -> Any:
         pool, self._draws = _pool(), self._draws + 1
         start = int(self._rng.integers(len(pool)))
         if self._is_steady:
@@ -79,7 +80,7 @@ class NoisyRun:
         shape = [1 if n is None else n for n in like.shape] if like.shape.rank else []
         # In a large tensor the leading axes share their noise, which then costs next to nothing.
         for axis in range(len(shape) - 1):
-            if math.prod(shape[axis + 1 :]) > 2 * len(pool):
+            if math.prod(shape[axis + 1 :]) > len(pool) // 4:
                 shape[axis] = 1
         noise = pool[start : start + math.prod(shape)]
         if noise.size < math.prod(shape):
@@ -92,7 +93,7 @@ class NoisyRun:
             return tf.cast(noise * tf.sign(turn - 0.5), like.dtype)
         return tf.cast(noise, like.dtype)
 
-    def _scaled(self, x: Any, size: float) -> Any:
+    def _scaled(self, x: TfTensor, size: float) -> Any:
         return x * (self._draw(x, size) + 1)
 
     def _narrowed(self, x: np.ndarray) -> np.ndarray:
@@ -103,7 +104,7 @@ class NoisyRun:
         size, tensor = LIMITS[self._policy.precision(own)].per_step, tf.convert_to_tensor(x)
         return x if _is_whole(tensor) else self._scaled(tensor, size).numpy()
 
-    def _step(self, op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
+    def _step(self, op: TfOp, inputs: Sequence[TfTensor]) -> Sequence[Any]:
         dtype = op.outputs[0].dtype.real_dtype.name if op.outputs else ""
         is_long = op.type in _PRODUCTS or op.type in _SUMS
         is_rounded = op.type in _FUNCTIONS or (
@@ -139,15 +140,15 @@ class NoisyRun:
             y = self._arithmetic(op, inputs[0], y, per_step)
         return [y, *others]
 
-    def _arithmetic(self, op: Op, x: Any, y: Any, size: float) -> Any:
+    def _arithmetic(self, op: TfOp, x: TfTensor, y: TfTensor, size: float) -> Any:
         moved = self._scaled(y, size)
         if y.dtype.is_complex:
             return moved
         if op.type in ("Add", "AddV2", "BiasAdd", "Sub"):  # A file may add in another order.
             moved += tf.where(tf.math.is_inf(x), tf.zeros((), x.dtype), x) * self._draw(y, size / 4)
-        return tf.where(_is_whole(y), y, moved)
+        return _unless_whole(y, moved)
 
-    def _function(self, op: Op, x: Any, y: Any, size: float) -> Any:
+    def _function(self, op: TfOp, x: TfTensor, y: TfTensor, size: float) -> Any:
         dtype, moved = y.dtype.real_dtype.name, self._scaled(y, size)
         if op.type in _RIGHT_TO_ONE or (self.is_coarse and op.type in _COARSE_IN_RUNTIMES):
             error = self._draw(y, LIMITS[self._policy.precision(dtype)].per_step / 2)
@@ -157,7 +158,7 @@ class NoisyRun:
             moved += tf.abs(self._draw(y, 1.0)) * self._policy.smallest(dtype)
         if op.outputs[0] in self._varying or y.dtype.is_complex:
             return moved
-        return tf.where(_is_whole(y), y, moved)  # Sizes are worked out from such numbers.
+        return _unless_whole(y, moved)  # Sizes are worked out from such numbers.
 
 
 def noisy_runs(case: Case, policy: Policy, coarse: bool) -> Iterator[NoisyRun]:
@@ -177,7 +178,7 @@ def _pool() -> np.ndarray:
     return np.random.default_rng(0).standard_normal(65_537, "float32").clip(-2, 2)
 
 
-def _waits_on_values(op: Op) -> bool:
+def _waits_on_values(op: TfOp) -> bool:
     condition = op.bodies[0] if op.type in LOOPS else Graph((), (), ())
     return any(not x.dtype.is_integer for x in condition.read_tensors() & set(condition.inputs))
 
@@ -187,9 +188,15 @@ def _shaped(value: Any, tensor: Tensor) -> Any:
     return value if tf.executing_eagerly() else tf.ensure_shape(value, tensor.shape)
 
 
-def _is_whole(x: Any) -> Any:
+def _unless_whole(y: TfTensor, moved: TfTensor) -> TfTensor:
+    if tf.executing_eagerly():
+        return y if _is_whole(y) else moved
+    return tf.where(_is_whole(y), y, moved)
+
+
+def _is_whole(x: TfTensor) -> Any:
     """Ids, masks and counts are exact."""
-    if tf.executing_eagerly() and x.shape.num_elements() > 2**16:
+    if tf.executing_eagerly() and x.shape.num_elements() > 2**12:
         start = tf.reshape(x, [-1])[: 2**10]
         if not (found := _is_whole(start)):
             return found

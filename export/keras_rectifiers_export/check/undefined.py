@@ -7,9 +7,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..capture.record import MOVES, Op
+from ..aliases import TfTensor
+from ..capture.record import MOVES, TfOp
 from ..capture.replay import Rejected, replay, run_op
-from ..inputs.interface import most_turns
+from ..inputs.sizes import most_turns
 from .cases import Case
 from .policy import LIMITS, Policy
 
@@ -39,7 +40,7 @@ def undefined_rows(case: Case, policy: Policy) -> np.ndarray:
     watched = {tensor for tap, tensor in case.trace.taps.items() if tap.kind == "output"}
     watched |= set(graph.outputs)
 
-    def step(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
+    def step(op: TfOp, inputs: Sequence[TfTensor]) -> Sequence[Any]:
         results = run_op(op, inputs)
         if op.type == "Cast" and op.inputs[0].dtype.is_floating and op.outputs[0].dtype.is_integer:
             x, limits = np.trunc(np.asarray(inputs[0], float)), op.outputs[0].dtype

@@ -1,6 +1,7 @@
 """Adding nodes to a graph. Each gets its shape, and one that only reads constants is computed."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,7 +11,10 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from ..aliases import DType, Operand
+from ..findings import Unconvertible
 from . import shapes
+from .annotations import NodeInfo, annotate, graph_info, node_info, value_info
 from .values import ELEMENTWISE, REDUCTIONS, STAND_INS, Dim, constant, dims, numpy_type, operands
 
 END = 2**63 - 1  # A Slice's stop, for "to the end".
@@ -34,13 +38,13 @@ def constant_value(array: Any) -> ir.Value:
     return ir.Value(type=ir.TensorType(tensor.dtype), shape=tensor.shape.copy(), const_value=tensor)
 
 
-def typed_value(dtype: Any, sizes: Sequence[Dim | None] | None) -> ir.Value:
+def typed_value(dtype: DType, sizes: Sequence[Dim | None] | None) -> ir.Value:
     value = ir.Value(type=ir.TensorType(data_type(dtype)))
     shapes.refine(value, sizes)
     return value
 
 
-def data_type(dtype: Any) -> ir.DataType:
+def data_type(dtype: DType) -> ir.DataType:
     return dtype if isinstance(dtype, ir.DataType) else ir.DataType.from_numpy(np.dtype(dtype))
 
 
@@ -52,13 +56,18 @@ class Builder:
 
     def __init__(self, graph: ir.Graph, anchor: ir.Node | None = None) -> None:
         self.graph, self.anchor = graph, anchor
-        self.opset: int = graph.meta["opset"]
-        self.tags: dict[str, Any] = {"layer": anchor.meta.get("layer")} if anchor else {}
+        self.opset: int = graph_info(graph).opset
+        self.info = NodeInfo(node_info(anchor).layer if anchor else None)  # For each new node.
 
     @classmethod
     def before(cls, node: ir.Node | None) -> "Builder":
         assert node is not None and node.graph is not None
         return cls(node.graph, node)
+
+    def remaking(self, node: ir.Node) -> "Builder":
+        """From now on, new nodes have all the annotations of `node`."""
+        self.info = node_info(node)
+        return self
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -73,11 +82,13 @@ class Builder:
         outputs: int = 1,
         domain: str = "",
     ) -> list[ir.Value]:
-        peers = inputs[op_type == "Where" :] if op_type in _TYPED_ALIKE else ()
+        peers = inputs if op_type in _TYPED_ALIKE else ()
+        if op_type == "Where":
+            peers = inputs[1:]
         like = next((numpy_type(x) for x in peers if isinstance(x, ir.Value)), None)
         values = [self.value(item, like) for item in inputs]
         node = ir.node(op_type, values, attributes or {}, domain=domain, num_outputs=outputs)
-        node.meta.update(self.tags)
+        annotate(node, self.info)
         shapes.infer(node, self.opset)
         if (result := evaluate(node, self.opset)) is not None:
             node.resize_inputs(0)
@@ -89,7 +100,7 @@ class Builder:
         return list(node.outputs)
 
     @staticmethod
-    def value(item: Any, dtype: Any = None) -> Any:
+    def value(item: Operand, dtype: DType = None) -> Any:
         if item is None or isinstance(item, ir.Value):
             return item
         if isinstance(item, np.ndarray | np.generic):
@@ -100,19 +111,19 @@ class Builder:
         return constant_value(array)
 
     @contextlib.contextmanager
-    def tagging(self, **tags: Any) -> Iterator[None]:
-        """The nodes added inside the block have these entries in their `meta`."""
-        before, self.tags = self.tags, self.tags | tags
+    def annotating(self, **fields: bool | str | None) -> Iterator[None]:
+        """The nodes added inside the block have these fields of `NodeInfo`."""
+        before, self.info = self.info, dataclasses.replace(self.info, **fields)  # type: ignore[arg-type]
         try:
             yield
         finally:
-            self.tags = before
+            self.info = before
 
     def require_opset(self, first: int) -> None:
         if self.opset < first:
-            raise NotImplementedError(f"it needs opset={first} or later")
+            raise Unconvertible(f"it needs opset={first} or later", advice="")
 
-    def cast(self, x: Any, dtype: Any) -> ir.Value:
+    def cast(self, x: Operand, dtype: DType) -> ir.Value:
         x = self.value(x)
         return x if x.dtype == data_type(dtype) else self.Cast(x, to=int(data_type(dtype)))
 
@@ -137,37 +148,39 @@ class Builder:
         return [self.size(x, axis) for axis in range(len(dims(x)))]
 
     def note_positive(self, x: ir.Value, axes: Iterable[int]) -> None:
-        self.graph.meta.setdefault("positive", set()).update(dims(x)[axis] for axis in axes)
+        graph_info(self.graph).positive.update(dims(x)[axis] for axis in axes)
 
     def is_positive(self, x: ir.Value, axis: int) -> bool:
         """Whether the axis is known never to be empty."""
         if isinstance(size := dims(x)[axis], int):
             return size > 0
-        return self.graph.meta.get("positive", set()).issuperset(shapes.alternatives(size))
+        return graph_info(self.graph).positive.issuperset(shapes.alternatives(size))
 
-    def vector(self, *parts: Any) -> ir.Value:
+    def vector(self, *parts: Operand) -> ir.Value:
         """Numbers, scalars and vectors, joined as one int64 vector."""
         values = [self.cast(part, "int64") for part in parts]
         values = [self.Unsqueeze(x, [0]) if not dims(x) else x for x in values]
         return self.Concat(*values, axis=0) if values else self.value([])
 
-    def reshape(self, x: ir.Value, *parts: Any) -> ir.Value:
+    def reshape(self, x: ir.Value, *parts: Operand) -> ir.Value:
         return self.Reshape(x, self.vector(*parts), allowzero=1)
 
-    def cut(self, x: ir.Value, axis: int, start: Any, stop: Any = END, step: Any = 1) -> ir.Value:
+    def cut(
+        self, x: ir.Value, axis: int, start: Operand, stop: Operand = END, step: Operand = 1
+    ) -> ir.Value:
         return self.Slice(x, self.vector(start), self.vector(stop), [axis], self.vector(step))
 
     def flip(self, x: ir.Value, axis: int) -> ir.Value:
         return self.cut(x, axis, -1, -END, -1)
 
-    def count(self, stop: Any, dtype: Any = "int64") -> ir.Value:
+    def count(self, stop: Operand, dtype: DType = "int64") -> ir.Value:
         """0, 1, ... up to a scalar."""
         return self.cast(self.Range(0, self.cast(stop, "int64"), 1), dtype)
 
-    def fill(self, number: Any, dtype: Any, *parts: Any) -> ir.Value:
+    def fill(self, number: Operand, dtype: DType, *parts: Operand) -> ir.Value:
         return self.Expand(np.array(number, dtype), self.vector(*parts))
 
-    def where(self, condition: ir.Value, then: Any, otherwise: Any) -> ir.Value:
+    def where(self, condition: ir.Value, then: Operand, otherwise: Operand) -> ir.Value:
         """Where, for the types that onnxruntime's own lacks too."""
         dtype = next(numpy_type(x) for x in (then, otherwise) if isinstance(x, ir.Value))
         if dtype == np.bool_:
@@ -182,12 +195,12 @@ class Builder:
     ) -> ir.Graph:
         """The graph of `build(op, *inputs)`, for a Loop or an If."""
         graph = ir.Graph(inputs, [], nodes=[])
-        graph.meta["opset"] = self.opset
+        graph_info(graph).opset = self.opset
         op = Builder(graph)
-        op.tags = self.tags
+        op.info = self.info
         for result in build(op, *inputs):
             graph.append(identity := ir.node("Identity", [op.value(result)]))
-            identity.meta.update(self.tags)
+            annotate(identity, self.info)
             shapes.infer(identity, self.opset)
             graph.outputs.append(identity.outputs[0])
         return graph
@@ -238,7 +251,7 @@ class Builder:
 def evaluate(node: ir.Node, opset: int) -> ir.Value | None:
     """The node's output as a constant, if that is known and no larger than what it replaces."""
     y = node.outputs[0]
-    held = y.meta.get("contents")
+    held = value_info(y).contents
     if held is not None and all(isinstance(n, int) for n in held):
         return constant_value(np.array(held, numpy_type(y)).reshape(dims(y)))
     if node.op_type not in _FOLDABLE | _GROWING or y.shape is None or not y.shape.is_static():

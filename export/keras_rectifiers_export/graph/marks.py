@@ -4,12 +4,13 @@ import dataclasses
 
 import onnx_ir as ir
 
-from ..layer_map import View
+from ..layer_map import Mark
+from .annotations import value_info
 from .values import RESHAPES, permutation
 
 
-def of(value: ir.Value) -> list[View]:
-    return value.meta.setdefault("marks", [])
+def of(value: ir.Value) -> list[Mark]:
+    return value_info(value).marks
 
 
 def forget(value: ir.Value) -> None:
@@ -25,24 +26,24 @@ def move(old: ir.Value, new: ir.Value) -> None:
 
 def hand_back(node: ir.Node) -> None:
     """A node that only rearranges is about to go. Its input holds the same numbers."""
-    source, views = node.inputs[0] if node.inputs else None, of(node.outputs[0])
+    source, marked = node.inputs[0] if node.inputs else None, of(node.outputs[0])
     if source is None or source.const_value is not None:
         return
-    for view in views:
+    for mark in marked:
         if node.op_type == "Transpose":
             perm = permutation(node)
-            moved = tuple(perm[axis] for axis in view.perm or range(len(perm)))
-            of(source).append(dataclasses.replace(view, perm=moved))
+            moved = tuple(perm[axis] for axis in mark.perm or range(len(perm)))
+            of(source).append(dataclasses.replace(mark, perm=moved))
         elif node.op_type == "Identity":
-            of(source).append(view)
-        elif node.op_type in RESHAPES and not view.perm:
-            of(source).append(dataclasses.replace(view, reshaped=True))
+            of(source).append(mark)
+        elif node.op_type in RESHAPES and not mark.perm:
+            of(source).append(dataclasses.replace(mark, reshaped=True))
 
 
 def cut(old: ir.Value, new: ir.Value, axis: int, start: int, stop: int) -> None:
     """`new` is that slice of `old`, and takes its place."""
-    for view in of(old):
-        if not view.reshaped and not view.cut:
-            place = view.perm.index(axis) if view.perm else axis
-            of(new).append(dataclasses.replace(view, cut=(place, start, stop)))
+    for mark in of(old):
+        if not mark.reshaped and not mark.cut:
+            place = mark.perm.index(axis) if mark.perm else axis
+            of(new).append(dataclasses.replace(mark, cut=(place, start, stop)))
     forget(old)

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from .annotations import value_info
 from .values import RESHAPES, constant, operands, scalar
 
 # These can make a NaN, or an infinity that soon becomes one, of ordinary numbers.
@@ -16,21 +17,22 @@ def may_hold_nan(value: ir.Value) -> bool:
     stack = [value]
     while stack:  # Without recursion, as a model can be deep.
         top, node = stack[-1], stack[-1].producer()
-        if "nan" not in top.meta:
+        info = value_info(top)
+        if info.may_hold_nan is None:
             if top.dtype is not None and not top.dtype.is_floating_point():
-                top.meta["nan"] = False
+                info.may_hold_nan = False
             elif node is None:
                 array = constant(top)
-                top.meta["nan"] = array is None or not np.isfinite(array).all()
+                info.may_hold_nan = array is None or not np.isfinite(array).all()
             elif _is_partial(node):
-                top.meta["nan"] = True
-            elif unknown := [x for x in operands(node) if "nan" not in x.meta]:
+                info.may_hold_nan = True
+            elif unknown := [x for x in operands(node) if value_info(x).may_hold_nan is None]:
                 stack += unknown
                 continue
             else:
-                top.meta["nan"] = any(x.meta["nan"] for x in operands(node))
+                info.may_hold_nan = any(value_info(x).may_hold_nan for x in operands(node))
         stack.pop()
-    return value.meta["nan"]
+    return bool(value_info(value).may_hold_nan)
 
 
 def _is_partial(node: ir.Node) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from .annotations import node_info, value_info
 from .values import ELEMENTWISE, RESHAPES, Dim, bodies, constant, dims, operands
 
 Contents = tuple[Dim | None, ...]
@@ -26,6 +27,7 @@ _PREDICATES = set(
     "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor".split()
 )
 _symbols = itertools.count()
+_broadcasts: dict[str, list[str]] = {}  # What each symbol from `broadcast` stands for.
 
 
 def fresh() -> str:
@@ -34,17 +36,25 @@ def fresh() -> str:
 
 def alternatives(size: Dim) -> list[str]:
     """The symbols that were broadcast together to give this size."""
-    return size.split("_or_") if isinstance(size, str) else []
+    return _broadcasts.get(size, [size]) if isinstance(size, str) else []
 
 
 def broadcast(*shapes: Sequence[Dim]) -> list[Dim]:
-    """Two symbols give one that lists both, so that broadcasting again changes nothing."""
+    """Two symbols give one that stands for both, so that broadcasting again changes nothing."""
     result: list[Dim] = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         known = [n for n in sizes if isinstance(n, int) and n != 1]
         symbols = {part for n in sizes for part in alternatives(n)}
-        result.append(known[0] if known else "_or_".join(sorted(symbols)) or 1)
+        result.append(known[0] if known else _symbol_for(tuple(sorted(symbols))))
     return result[::-1]
+
+
+@functools.cache
+def _symbol_for(symbols: tuple[str, ...]) -> Dim:
+    if len(symbols) < 2:
+        return symbols[0] if symbols else 1
+    _broadcasts[symbol := fresh()] = list(symbols)
+    return symbol
 
 
 def contents(value: ir.Value | None) -> Contents | None:
@@ -56,7 +66,7 @@ def contents(value: ir.Value | None) -> Contents | None:
         return None
     if (array := constant(value)) is not None:
         return tuple(array.ravel().tolist())
-    return value.meta.get("contents") or (None,) * shape[0]
+    return value_info(value).contents or (None,) * shape[0]
 
 
 def refine(value: ir.Value, sizes: Sequence[Dim | None] | None) -> None:
@@ -86,15 +96,15 @@ def infer(node: ir.Node, opset: int) -> None:
                 output.dtype = dtype
             refine(output, sizes)
     if y.dtype in _SIZE_TYPES and (held := _contents_after(node)) and contents(y) is not None:
-        y.meta["contents"] = held
+        value_info(y).contents = held
 
 
 def _elementwise_type(node: ir.Node, inputs: list[ir.Value]) -> Any:
     if node.op_type == "Cast":
         return ir.DataType(node.attributes.get_int("to") or 0)
-    return (
-        ir.DataType.BOOL if node.op_type in _PREDICATES else inputs[node.op_type == "Where"].dtype
-    )
+    if node.op_type in _PREDICATES:
+        return ir.DataType.BOOL
+    return inputs[1 if node.op_type == "Where" else 0].dtype
 
 
 def _ask_onnx(node: ir.Node, opset: int) -> list[tuple[Any, Any]]:
@@ -201,7 +211,7 @@ def _slice(node: ir.Node) -> Sequence[Dim | None] | None:
     for axis, cut in cuts or ():
         size = sizes[axis]
         sizes[axis] = len(range(size)[cut]) if cut and isinstance(size, int) else None
-        if node.meta.get("one_position"):
+        if node_info(node).one_position:
             sizes[axis] = 1
     return None if cuts is None else sizes
 

@@ -1,6 +1,6 @@
 """Reading onnx-ir graphs: the few questions that every pass asks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,15 @@ def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
     if len(uses) != 1 or value.is_graph_output():
         return None
     return uses[0].node if not op_types or uses[0].node.op_type in op_types else None
+
+
+def are_private(steps: Iterable[ir.Node], last: ir.Node) -> bool:
+    """Whether the results of `steps` are only seen by each other and by `last`."""
+    inner = set(steps) - {last}
+    return all(
+        not node.outputs[0].is_graph_output() and {*inner, last} >= set(node.outputs[0].consumers())
+        for node in inner
+    )
 
 
 def live_nodes(model: ir.Model, *op_types: str) -> Iterator[ir.Node]:

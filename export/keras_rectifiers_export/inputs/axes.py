@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from keras_rectifiers.data.specs import BATCH as BATCH
 
+from ..capture.traces import Shapes as Shapes
 from ..report import TensorInfo
 
 Sizes = Mapping[str, int]  # By the name of a dynamic axis.
-Shapes = tuple[tuple[int, ...], ...]
 # How far Keras gets with inputs of these sizes: a count of ops, or infinity if it accepts them.
 Attempt = Callable[[Sizes], float]
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..capture.record import MOVES, Graph, Op, Tensor
+from ..capture.constants import table_of
+from ..capture.record import MOVES, Graph, Tensor, TfOp
 
 _COMPARISONS = {"Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"}
 _LIMITS = {"ClipByValue", "Maximum", "Minimum", "LowerBound", "UpperBound"}
@@ -37,19 +38,8 @@ class Domain:
     takes_too_large: bool = True
 
 
-def table_of(op: Op) -> tuple[np.ndarray, np.ndarray]:
-    """The keys and values that a lookup op reads, in an order that never varies."""
-    keys, values = tf.raw_ops.LookupTableExportV2(
-        table_handle=op.inputs[0].value, Tkeys=op.attrs["Tin"], Tvalues=op.attrs["Tout"]
-    )
-    keys, values = keys.numpy(), values.numpy()
-    by = values if values.dtype != object and len(np.unique(values)) == len(values) else keys
-    order = np.argsort(by, kind="stable")
-    return keys[order], values[order]
-
-
 def domains(graph: Graph) -> list[Domain]:
-    readers: dict[Tensor, list[Op]] = defaultdict(list)
+    readers: dict[Tensor, list[TfOp]] = defaultdict(list)
     known: dict[Tensor, Any] = {}
     for op in graph.all_ops():
         for x in dict.fromkeys(op.inputs):
@@ -63,7 +53,7 @@ def _value(x: Tensor, known: dict[Tensor, Any]) -> Any:
     return known.get(x) if x.value is None else x.value
 
 
-def _follow(start: Tensor, readers: dict[Tensor, list[Op]], known: dict[Tensor, Any]) -> Domain:
+def _follow(start: Tensor, readers: dict[Tensor, list[TfOp]], known: dict[Tensor, Any]) -> Domain:
     """Walk forwards for as long as the values are the input's, at most scaled and shifted."""
     domain, seen = Domain(), {start}
     queue = [(start, 1.0, 0.0)]
@@ -106,7 +96,7 @@ def _is_number(value: Any) -> bool:
     return value.dtype.is_floating or value.dtype.is_integer
 
 
-def _rows(op: Op, known: dict[Tensor, Any], shift: float) -> set[int]:
+def _rows(op: TfOp, known: dict[Tensor, Any], shift: float) -> set[int]:
     axis = _value(op.inputs[2], known)
     size = None if axis is None or not op.inputs[0].shape else op.inputs[0].shape[int(axis)]
     return {int(size - shift)} if size and size > shift else set()

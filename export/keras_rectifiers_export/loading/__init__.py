@@ -7,6 +7,7 @@ import sys
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..errors import UsageError, gist
@@ -19,9 +20,12 @@ def load_model(path: Path, imports: Sequence[str] = (), trust_lambdas: bool = Fa
 
     `imports` are the modules, or .py files, that define its custom layers.
     """
-    custom_objects: CustomObjects = {}
-    for name in imports:
-        custom_objects |= _import(name)
+    custom_objects: CustomObjects = {
+        key: item
+        for module in map(_import, imports)
+        for key, item in vars(module).items()
+        if callable(item) and getattr(item, "__module__", "").startswith(module.__name__)
+    }
     if saved_model.is_one(path):
         return saved_model.load(path)
     file = stored.describe(path)
@@ -34,19 +38,22 @@ def load_model(path: Path, imports: Sequence[str] = (), trust_lambdas: bool = Fa
         raise UsageError(f"Can't load {path}: {_explain(error, path, file)}") from error
 
 
-def _import(name: str) -> CustomObjects:
-    """Import a module, by name or by file, and return its own classes and functions."""
+def conversions_in(imports: Sequence[str]) -> dict[Any, Any]:
+    """What the modules supply in a dict named CONVERSIONS."""
+    tables = [getattr(_import(name), "CONVERSIONS", {}) for name in imports]
+    if not all(isinstance(table, dict) for table in tables):
+        raise UsageError("CONVERSIONS must be a dict, as `conversions=` takes it.")
+    return {key: rule for table in tables for key, rule in table.items()}
+
+
+def _import(name: str) -> ModuleType:
+    """A module, by name or by file."""
     file = Path(name)
     sys.path.insert(0, str(file.parent.resolve()))
     try:
-        module = importlib.import_module(file.stem if file.suffix == ".py" else name)
+        return importlib.import_module(file.stem if file.suffix == ".py" else name)
     except Exception as error:
         raise UsageError(f"Can't import {name}: {gist(error)}. Check --import.") from error
-    return {
-        key: item
-        for key, item in vars(module).items()
-        if callable(item) and getattr(item, "__module__", "").startswith(module.__name__)
-    }
 
 
 def _explain(error: BaseException, path: Path, file: stored.Stored) -> str:

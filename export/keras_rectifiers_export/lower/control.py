@@ -8,11 +8,12 @@ import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
-from ..capture.record import Graph, Op, Tensor
+from ..aliases import DType
+from ..capture.record import Graph, Tensor, TfOp
 from ..graph.builder import Builder
 from ..graph.values import constant, dims, numpy_type, scalar
 from .ops.scatter import scatter
-from .table import handles
+from .registry import handles
 
 Convert = Callable[[Builder, Graph, Sequence[Any]], list[Any]]
 
@@ -22,7 +23,7 @@ class _Unwritten:
     """A list with no items yet. One that has them is simply their stack."""
 
     length: ir.Value
-    dtype: Any
+    dtype: DType
     item_shape: ir.Value
 
 
@@ -35,17 +36,17 @@ class _Write:
 
 
 @handles("TensorListFromTensor")
-def _from_tensor(op: Builder, node: Op, x: ir.Value, item_shape: ir.Value) -> ir.Value:
+def _from_tensor(op: Builder, node: TfOp, x: ir.Value, item_shape: ir.Value) -> ir.Value:
     return x
 
 
 @handles("TensorListReserve")
-def _reserve(op: Builder, node: Op, item_shape: ir.Value, length: ir.Value) -> _Unwritten:
+def _reserve(op: Builder, node: TfOp, item_shape: ir.Value, length: ir.Value) -> _Unwritten:
     return _Unwritten(length, node.attrs["element_dtype"].as_numpy_dtype, item_shape)
 
 
 @handles("TensorListStack")
-def _stack(op: Builder, node: Op, items: Any, item_shape: Any = None) -> ir.Value:
+def _stack(op: Builder, node: TfOp, items: Any, item_shape: Any = None) -> ir.Value:
     if isinstance(items, _Unwritten):
         sizes = constant(items.item_shape)
         if sizes is None or (sizes < 0).any():
@@ -55,17 +56,17 @@ def _stack(op: Builder, node: Op, items: Any, item_shape: Any = None) -> ir.Valu
 
 
 @handles("TensorListLength")
-def _length(op: Builder, node: Op, items: Any) -> ir.Value:
+def _length(op: Builder, node: TfOp, items: Any) -> ir.Value:
     return op.cast(items.length if isinstance(items, _Unwritten) else op.size(items, 0), "int32")
 
 
 @handles("TensorListGetItem")
-def _get(op: Builder, node: Op, items: Any, index: ir.Value, item_shape: ir.Value) -> ir.Value:
+def _get(op: Builder, node: TfOp, items: Any, index: ir.Value, item_shape: ir.Value) -> ir.Value:
     return op.Gather(_stack(op, node, items), index)
 
 
 @handles("TensorListSetItem")
-def _set(op: Builder, node: Op, items: Any, index: ir.Value, item: ir.Value) -> Any:
+def _set(op: Builder, node: TfOp, items: Any, index: ir.Value, item: ir.Value) -> Any:
     if node.attrs.get("resize_if_index_out_of_bounds"):
         raise NotImplementedError("its TensorArray has a dynamic size")
     if items is None:
@@ -75,7 +76,7 @@ def _set(op: Builder, node: Op, items: Any, index: ir.Value, item: ir.Value) -> 
     return op.ScatterND(items, op.reshape(op.cast(index, "int64"), 1, 1), op.Unsqueeze(item, [0]))
 
 
-def _sole_write(body: Graph, position: int) -> Op | None:
+def _sole_write(body: Graph, position: int) -> TfOp | None:
     """The op that writes to a loop's list, if that is all that the body does with it."""
     tensor, writes = body.inputs[position], []
     while tensor is not body.outputs[position]:
@@ -105,7 +106,7 @@ def _counts_turns(index: Tensor, body: Graph, first: Sequence[Any]) -> bool:
     return scalar(first[position]) == 0 and np.array_equal(step.inputs[1].value, 1)
 
 
-def loop(op: Builder, node: Op, inputs: Sequence[Any], convert: Convert) -> list[Any]:
+def loop(op: Builder, node: TfOp, inputs: Sequence[Any], convert: Convert) -> list[Any]:
     condition, body = node.bodies
     first = list(inputs[: len(body.inputs)])
     # These lists become the Loop's stacked outputs, which saves copying them on each turn.
@@ -155,7 +156,7 @@ def loop(op: Builder, node: Op, inputs: Sequence[Any], convert: Convert) -> list
     return outputs
 
 
-def branch(op: Builder, node: Op, inputs: Sequence[Any], convert: Convert) -> list[Any]:
+def branch(op: Builder, node: TfOp, inputs: Sequence[Any], convert: Convert) -> list[Any]:
     def choose(op: Builder, index: int) -> list[Any]:
         if index == len(node.bodies) - 1:
             return convert(op, node.bodies[index], [])

@@ -1,21 +1,22 @@
 """Going through a record op by op, and collecting whatever blocks its conversion."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
-from ..capture.record import LOOPS, Graph, Op, Tensor
+from ..capture.record import LOOPS, Graph, Tensor, TfOp
 from ..capture.replay import run_op
 from ..errors import ExportError
+from ..findings import Unconvertible
 from ..graph import shapes
 from ..graph.builder import SMALL, Builder, constant_value, is_quantized, typed_value
 from ..graph.values import constant, numpy_type
 from . import control, refusals, small_values
-from .table import COMPLEX, WIDENED, Complex, Unavailable, handler_for
+from .registry import COMPLEX, WIDENED, Complex, Handler, Unavailable, handler_for
 
 _NARROW = ("int8", "uint8", "int16", "uint16", "uint32")
 # These treat the two parts of a complex tensor alike, with this many tensors before the settings.
@@ -32,10 +33,11 @@ class _Blocked:
 
 
 class Lowering:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, own: Mapping[str, Handler]) -> None:
+        self._own = own
         self.values: dict[Tensor, Any] = {}
         self._graph, self._read = graph, graph.read_tensors()
-        self._blockers: list[tuple[Op, str]] = []
+        self._blockers: list[tuple[TfOp, NotImplementedError]] = []
         self._magnified = small_values.magnified(graph)
         self._exposed = small_values.exposed(graph)
 
@@ -48,7 +50,7 @@ class Lowering:
         for node in graph.ops:
             magnified = not self._magnified.isdisjoint(node.outputs)
             exposed = not self._exposed.isdisjoint(node.outputs)
-            with op.tagging(layer=node.layer, magnified=magnified, exposed=exposed):
+            with op.annotating(layer=node.layer, magnified=magnified, exposed=exposed):
                 results = self._attempt(op, node)
             for tensor, result in zip(node.outputs, results, strict=True):
                 if (
@@ -65,7 +67,7 @@ class Lowering:
             self.values[tensor] = _from_tensorflow(tensor.value)
         return self.values[tensor]
 
-    def _attempt(self, op: Builder, node: Op) -> Sequence[Any]:
+    def _attempt(self, op: Builder, node: TfOp) -> Sequence[Any]:
         inputs = [self.value_of(x) for x in node.inputs]
         try:
             if any(isinstance(x, _Blocked) for x in inputs):
@@ -76,10 +78,10 @@ class Lowering:
                     raise NotImplementedError(y.reason)
             return [self._guarded(op, node, y) for y in results]
         except NotImplementedError as reason:
-            self._blockers.append((node, str(reason)))
+            self._blockers.append((node, reason))
             return _placeholders(node)
 
-    def _fold(self, node: Op, inputs: list[Any]) -> list[Any] | None:
+    def _fold(self, node: TfOp, inputs: list[Any]) -> list[Any] | None:
         """What depends on constants alone is computed now, by TensorFlow's own kernel."""
         if node.bodies or "PyFunc" in node.type or node.type.startswith("TensorList"):
             return None
@@ -97,12 +99,18 @@ class Lowering:
             return list(map(_from_tensorflow, run_op(node, tensors)))
         return None
 
-    def _convert(self, op: Builder, node: Op, inputs: list[Any]) -> Sequence[Any]:
+    def _convert(self, op: Builder, node: TfOp, inputs: list[Any]) -> Sequence[Any]:
+        if node.type in self._own:
+            return self._own[node.type](op, node, *inputs)
         if node.bodies:
             convert = control.loop if node.type in LOOPS else control.branch
             return convert(op, node, inputs, self.convert)
         if any(y.dtype.name.startswith("float8") for y in node.outputs):
-            raise NotImplementedError("it computes in float8")
+            raise Unconvertible(
+                "it computes in float8",
+                'Export the model from before model.quantize("float8"), with dtype="int8" if you '
+                "like.",
+            )
         handler = handler_for(node)
         if handler is None:
             raise NotImplementedError
@@ -119,7 +127,7 @@ class Lowering:
             return [op.cast(y, tensor.dtype.as_numpy_dtype) for y, tensor in pairs]
         return _listed(handler(op, node, *inputs))
 
-    def _guarded(self, op: Builder, node: Op, y: Any) -> Any:
+    def _guarded(self, op: Builder, node: TfOp, y: Any) -> Any:
         """A lookup with no slot for unknown tokens fails on one in Keras, and so must the file."""
         for assertion in node.after if node.type == "Identity" else ():
             holds = self.value_of(assertion.inputs[0])
@@ -148,7 +156,7 @@ def _from_tensorflow(tensor: Any) -> Any:
     return constant_value(array)
 
 
-def _placeholders(node: Op) -> list[Any]:
+def _placeholders(node: TfOp) -> list[Any]:
     """Something to carry on with, so that one refusal can list every obstacle."""
     plain = (tf.float32, tf.float64, tf.int32, tf.int64, tf.bool, tf.string)
     return [

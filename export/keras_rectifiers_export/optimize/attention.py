@@ -8,6 +8,7 @@ import onnx_ir as ir
 from ..graph import edit, marks
 from ..graph.builder import Builder
 from ..graph.nan import may_hold_nan
+from ..graph.passes import Run
 from ..graph.values import (
     RESHAPES,
     constant,
@@ -28,7 +29,7 @@ _LARGEST_BIAS = 1e4  # A constant that adds more than this is a mask of its own.
 _NORMS = ("LayerNormalization", "RMSNormalization")
 
 
-def add_masks(model: ir.Model) -> Counter[str]:
+def add_masks(model: ir.Model, run: Run) -> Counter[str]:
     done: Counter[str] = Counter()
     for softmax in live_nodes(model, "Softmax"):
         masked, found = operands(softmax)[0], dict[str, ir.Value]()
@@ -39,6 +40,7 @@ def add_masks(model: ir.Model) -> Counter[str]:
         keep, logits, shares = found["keep"], found["logits"], softmax.outputs[0]
         fill = scalar(found["fill"]) or 0
         if fill > _LARGEST_FILL or not _is_far_above_a_fill(logits):
+            run.decline(softmax, "the mask stays a Where, as a logit could be as low as its fill")
             continue
         # With -inf, a row that is all masked is NaN, which only a Where can turn into 0.
         zeroing = only_reader(shares, "Where") if np.isfinite(fill) else None
@@ -47,6 +49,7 @@ def add_masks(model: ir.Model) -> Counter[str]:
         # A Where also hides a NaN, unless that reaches the output through the values anyway.
         weights = zeroing.outputs[0] if zeroing else shares
         if may_hold_nan(logits) and not _attends_to_itself(logits, weights):
+            run.decline(softmax, "the mask stays a Where, as it may be hiding a NaN")
             continue
         op = Builder.before(masked.producer())
         marks.forget(masked)

@@ -12,15 +12,16 @@ import onnx_ir as ir
 
 from ..graph import edit
 from ..graph.builder import Builder
+from ..graph.passes import Run
 from ..graph.values import constant, dims, live_nodes, made_by, only_reader, operands
 
 _MOST_CHANNELS = 4  # With more, the blocked kernels gain more than the transpose costs.
 _FEWEST_PIXELS = 128 * 128  # Below this, the transpose takes a few microseconds.
 
 
-def read_photos_in_place(model: ir.Model) -> Counter[str]:
+def read_photos_in_place(model: ir.Model, run: Run) -> Counter[str]:
     done: Counter[str] = Counter()
-    for conv in live_nodes(model, "Conv"):
+    for conv in live_nodes(model, "Conv") if run.cpu else ():
         x, kernel = operands(conv)[0], constant(conv.inputs[1])
         transpose, settings = made_by(x, "Transpose"), conv.attributes
         if transpose is None or kernel is None or not only_reader(x) or "auto_pad" in settings:

@@ -8,8 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph import marks
+from ..graph.annotations import node_info
 from ..graph.builder import Builder
 from ..graph.edit import replace, set_input
+from ..graph.passes import Run
 from ..graph.values import (
     RESHAPES,
     broadcasts_into,
@@ -19,7 +21,7 @@ from ..graph.values import (
     operands,
     rank,
 )
-from .layout import follows_convolution
+from .blocked_layout import follows_convolution
 
 # (x + shift)·W rounds worse as x·W + shift·W when a large shift cancels x, as a mean does.
 _LARGEST_SHIFT = 2.0
@@ -48,20 +50,28 @@ class _Affine:
             return None
 
 
-def fold_affine(model: ir.Model, cpu: bool) -> Counter[str]:
+def fold_affine(model: ir.Model, run: Run) -> Counter[str]:
     done: Counter[str] = Counter()
     # Backwards first, which is always exact and has no bias to add.
-    for fold in (_into_producer, _into_reader, *([_into_batch_normalization] if cpu else [])):
+    for fold in (_into_producer, _into_reader, *([_into_batch_normalization] if run.cpu else [])):
         seen: set[ir.Node] = set()
         for node in live_nodes(model):
-            if node not in seen and (affine := _run_from(node, seen)) and (label := fold(affine)):
+            if (
+                node not in seen
+                and (affine := _affine_from(node, seen))
+                and (label := fold(affine))
+            ):
                 done[label] += 1
     return done
 
 
 def _step(node: ir.Node | None) -> tuple[ir.Value, np.ndarray, np.ndarray] | None:
     """x, scale and shift, if the node is x·scale + shift."""
-    if node is None or node.op_type not in ("Add", "Sub", "Mul", "Div") or node.meta.get("fixed"):
+    if (
+        node is None
+        or node.op_type not in ("Add", "Sub", "Mul", "Div")
+        or node_info(node).in_fusion
+    ):
         return None
     left, right = map(constant, node.inputs)
     array = right if left is None else left
@@ -69,12 +79,8 @@ def _step(node: ir.Node | None) -> tuple[ir.Value, np.ndarray, np.ndarray] | Non
         return None
     if array.dtype != np.float32 or not np.isfinite(array).all():
         return None
-    x, c, one, zero = (
-        operands(node)[left is not None],
-        array.astype(float),
-        np.ones(()),
-        np.zeros(()),
-    )
+    x = operands(node)[0 if left is None else 1]
+    c, one, zero = array.astype(float), np.ones(()), np.zeros(())
     if node.op_type == "Div":
         return (x, 1 / c, zero) if c.all() else None
     if node.op_type == "Sub":
@@ -82,7 +88,7 @@ def _step(node: ir.Node | None) -> tuple[ir.Value, np.ndarray, np.ndarray] | Non
     return (x, c, zero) if node.op_type == "Mul" else (x, one, c)
 
 
-def _run_from(first: ir.Node, seen: set[ir.Node]) -> _Affine | None:
+def _affine_from(first: ir.Node, seen: set[ir.Node]) -> _Affine | None:
     affine = None
     node: ir.Node | None = first
     while node is not None and node.graph is first.graph and (step := _step(node)):

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from ..graph import edit
 from ..graph.builder import Builder
+from ..graph.passes import Run
 from ..graph.values import (
     axes_of,
-    bodies,
     constant,
     dims,
     live_nodes,
@@ -24,7 +24,6 @@ from ..graph.values import (
 
 Value = ir.Value
 
-_BOUNDED = ("GRU", "InstanceNormalization", "LSTM", "Shape", "Sigmoid", "Softmax", "Tanh")
 _ROOT = ("Sqrt", ("Add", "mean", "epsilon"))
 _SPELLINGS = [
     ("Div", "x", _ROOT),
@@ -35,7 +34,7 @@ _SPELLINGS = [
 ]
 
 
-def recognize_norms(model: ir.Model) -> Counter[str]:
+def recognize_norms(model: ir.Model, run: Run) -> Counter[str]:
     done: Counter[str] = Counter()
     for node in live_nodes(model, "Div", "Mul"):
         y = node.outputs[0]
@@ -106,33 +105,17 @@ def _rewrite(y: Value, found: dict[str, Value]) -> str | None:
     else:  # The order that onnxruntime fuses into one kernel.
         mean = op.reduce("Mean", op.Pow(x, 2), range(-count, 0), keep=True)
         normalized = op.Div(x, op.Sqrt(op.Add(mean, scalar(epsilon))))
-        with op.tagging(fixed=True):
+        with op.annotating(in_fusion=True):
             edit.replace(y, op.Mul(normalized, gamma))
     return "RMS normalization"
 
 
-def centre_raw_inputs(model: ir.Model) -> None:
-    """Take one of its own values off each row that may still have an input's large mean.
-
-    onnxruntime up to 1.23 computes the variance as E[x²] − E[x]², which loses every digit for a
-    mean of 3000 and a spread of 1.
-    """
-    raw = {x for graph in model.graphs() for x in graph.inputs}
-    for node in live_nodes(model):
-        inputs = operands(node)[:1] if node.op_type in ("Gather", "GatherND") else operands(node)
-        if raw.isdisjoint(inputs) and not bodies(node):
-            continue
-        if node.op_type == "LayerNormalization":
-            op, x = Builder.before(node), inputs[0]
-            axes = list(range(node.attributes.get_int("axis") or -1, 0))
-            first = op.Slice(x, [0] * len(axes), [1] * len(axes), axes)
-            edit.set_input(node, 0, op.Sub(x, first))
-        elif node.op_type not in _BOUNDED:
-            raw.update(y for y in node.outputs if y.dtype != ir.DataType.BOOL)
-
-
-def keep_residuals_apart(model: ir.Model) -> None:
+def keep_residuals_apart(model: ir.Model, run: Run) -> Counter[str]:
     """onnxruntime fuses an Add into the norm after it, with a kernel that is five times slower."""
-    for node in live_nodes(model, "LayerNormalization"):
+    done: Counter[str] = Counter()
+    applies = run.optimize_for == "cpu" and run.dtype != "float16"
+    for node in live_nodes(model, "LayerNormalization") if applies else ():
         if (add := made_by(node.inputs[0], "Add")) and len(variables(add)) == 2:
             add.op_type = "Sum"
+            done["sums kept apart"] += 1
+    return done

@@ -1,10 +1,14 @@
 """Changing the floating-point type that a graph computes in."""
 
+from collections import Counter
+
 import numpy as np
 import onnx_ir as ir
 
 from ..graph import edit, marks
+from ..graph.annotations import node_info
 from ..graph.builder import Builder
+from ..graph.passes import Run
 from ..graph.values import (
     ELEMENTWISE,
     RESHAPES,
@@ -16,7 +20,7 @@ from ..graph.values import (
     scalar,
     variables,
 )
-from .regions import COMPARISONS
+from .activations.regions import COMPARISONS
 
 _DOUBLE, _FLOAT, _HALF = ir.DataType.DOUBLE, ir.DataType.FLOAT, ir.DataType.FLOAT16
 
@@ -30,13 +34,16 @@ _JUMPS = {*COMPARISONS, "Ceil", "Floor", "Mod", "NonMaxSuppression", "Round", "S
 _RANKINGS = ("ArgMax", "ArgMin", "TopK")
 
 
-def narrow_to_float32(model: ir.Model) -> None:
-    """Every float64 becomes float32, the inputs and outputs too."""
+def narrow_to_float32(model: ir.Model, run: Run) -> Counter[str]:
+    """If a dtype is asked for, every float64 becomes float32, the inputs and outputs too."""
+    done: Counter[str] = Counter()
+    if run.dtype is None:
+        return done
     for value in (value for graph in model.graphs() for value in graph.inputs):
         if value.dtype == _DOUBLE:
             value.dtype = _FLOAT
     for node in live_nodes(model):
-        if node.meta.get("keep_type"):
+        if node_info(node).needs_float64:
             continue
         for index, x in enumerate(node.inputs):
             if x is not None and x.dtype == _DOUBLE and x.const_value is not None:
@@ -44,17 +51,22 @@ def narrow_to_float32(model: ir.Model) -> None:
         for value in node.outputs:
             if value.dtype == _DOUBLE:
                 value.dtype = _FLOAT
+                done["values narrowed"] += 1
         if node.op_type == "Cast" and node.attributes.get_int("to") == _DOUBLE:
             node.attributes.add(ir.AttrInt64("to", _FLOAT))
+    return done
 
 
-def to_float16(model: ir.Model) -> list[str]:
+def to_float16(model: ir.Model, run: Run) -> Counter[str]:
     """Weights, their products and the tame steps after them in float16, and the rest in float32.
 
     Squares, sums over an axis, exponentials, norms, masks and whatever comes before the first
     weights keep float32, since they overflow or lose their digits on hardware that doesn't widen.
-    So does all that feeds a threshold. The result is what the report should say of that.
+    So does all that feeds a threshold.
     """
+    done: Counter[str] = Counter()
+    if run.dtype != "float16":
+        return done
     before_a_jump, kept = _feeding_jumps(model), dict[ir.Node, None]()
     half: dict[ir.Value, ir.Value] = {}  # For a float32 value that a float16 one was cast up to.
     for node in live_nodes(model):
@@ -69,20 +81,26 @@ def to_float16(model: ir.Model) -> list[str]:
         if node in before_a_jump:
             kept[before_a_jump[node]] = None
             continue
+        done["nodes in float16"] += 1
         op = Builder.before(node)
         inputs = [x if x not in floats else half.get(x) or op.cast(x, _HALF) for x in node.inputs]
         results = op.node(node.op_type, inputs, dict(node.attributes), len(node.outputs))
+        widened = {}
         for old, new in zip(node.outputs, results, strict=True):
             new.dtype, new.shape = _HALF, old.shape
             marks.move(old, new)
-            half[wide := op.cast(new, _FLOAT)] = new
+            widened[old] = op.cast(new, _FLOAT)
+            half[widened[old]] = new
+        for old, wide in widened.items():  # The first may remove the node that `op` builds before.
             edit.replace(old, wide)
     edit.remove_unused(model)
-    layers = dict.fromkeys(repr(node.meta["layer"]) for node in kept if node.meta.get("layer"))
+    layers = dict.fromkeys(repr(node_info(node).layer) for node in kept if node_info(node).layer)
     where = f" in {', '.join(list(layers)[-3:])}" if layers else ""
-    return [f"What feeds a threshold{where} stays in float32, as float16 would tip it."] * bool(
-        kept
-    )
+    if kept:
+        run.notes.append(
+            f"What feeds a threshold{where} stays in float32, as float16 would tip it."
+        )
+    return done
 
 
 def _feeding_jumps(model: ir.Model) -> dict[ir.Node, ir.Node]:
@@ -142,4 +160,4 @@ def _is_tame(node: ir.Node) -> bool:
         return any(
             cast and made_by(cast.inputs[0], "Sigmoid", "HardSigmoid", "Tanh") for cast in casts
         )
-    return node.op_type in _TAME and not node.meta.get("magnified")
+    return node.op_type in _TAME and not node_info(node).magnified

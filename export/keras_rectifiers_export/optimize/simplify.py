@@ -1,6 +1,7 @@
-"""Clearing away what stands between the ops that matter: sums of sizes, copies and repeats."""
+"""Constant folding, common-subexpression elimination (CSE), and removal of needless ops."""
 
-from collections import ChainMap
+import dataclasses
+from collections import ChainMap, Counter
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph import edit, shapes
+from ..graph.annotations import annotate, graph_info, node_info, value_info
 from ..graph.builder import SMALL, Builder, evaluate
+from ..graph.passes import Run
 from ..graph.values import (
     ELEMENTWISE,
     RESHAPES,
@@ -32,11 +35,13 @@ Value = ir.Value
 Known = MutableMapping[Any, Any]  # What earlier nodes compute, and where each symbol first shows.
 
 
-def simplify(model: ir.Model, share_formulas: bool) -> None:
-    """Activations that shared a step couldn't be recognised, so `share_formulas` comes after."""
+def simplify(model: ir.Model, run: Run, share_formulas: bool = False) -> Counter[str]:
+    """With `share_formulas`, CSE also merges the steps of elementwise formulas of one tensor."""
+    before = len(list(model.graph.all_nodes()))
     edit.remove_unused(model)
     while _sweep(model.graph, ChainMap(), share_formulas):
         edit.remove_unused(model)
+    return +Counter({"nodes removed": before - len(list(model.graph.all_nodes()))})
 
 
 def _sweep(graph: ir.Graph, outer: ChainMap[Any, Any], share_formulas: bool) -> bool:
@@ -47,19 +52,18 @@ def _sweep(graph: ir.Graph, outer: ChainMap[Any, Any], share_formulas: bool) -> 
             continue
         for body in bodies(node):
             changed |= _sweep(body, known, share_formulas)
-        shapes.infer(node, graph.meta["opset"])
+        shapes.infer(node, graph_info(graph).opset)
         y = node.outputs[0]
         if node.op_type == "Identity" and y.is_graph_output():
             continue
-        better = _sizes_from_their_source(node, known) or _shorter(node)
+        better = _sizes_from_source(node, known) or _simpler(node)
         if better is not None:
             edit.replace(y, better)
             _note_symbols([better], known)
             changed = True
-        elif (key := _identity_of(node, share_formulas)) and _is_alive(known.get(key)):
+        elif (key := _cse_key(node, share_formulas)) and _is_alive(known.get(key)):
             kept = known[key].producer()
-            for flag in ("magnified", "exposed"):
-                kept.meta[flag] = kept.meta.get(flag) or node.meta.get(flag)
+            _merge_annotations(kept, node)
             for old, new in zip(node.outputs, kept.outputs, strict=True):
                 edit.replace(old, new)
             changed = True
@@ -67,6 +71,12 @@ def _sweep(graph: ir.Graph, outer: ChainMap[Any, Any], share_formulas: bool) -> 
             known[key] = y
             _note_symbols(node.outputs, known)
     return changed
+
+
+def _merge_annotations(kept: ir.Node, dropped: ir.Node) -> None:
+    a, b = node_info(kept), node_info(dropped)
+    either = {"magnified": a.magnified or b.magnified, "exposed": a.exposed or b.exposed}
+    annotate(kept, dataclasses.replace(a, **either))  # type: ignore[arg-type]
 
 
 def _is_alive(value: Any) -> bool:
@@ -84,7 +94,7 @@ def _shows(value: Any, symbol: str) -> bool:
     return _is_alive(value) and symbol in dims(value)
 
 
-def _identity_of(node: ir.Node, share_formulas: bool) -> Any:
+def _cse_key(node: ir.Node, share_formulas: bool) -> Any:
     """A key that two nodes have in common if they compute the same."""
     if bodies(node) or node.domain:
         return None
@@ -101,11 +111,14 @@ def _identity_of(node: ir.Node, share_formulas: bool) -> Any:
     return node.op_type, tuple(map(name, node.inputs)), attributes, len(node.outputs)
 
 
-def _sizes_from_their_source(node: ir.Node, known: Known) -> Value | None:
+def _sizes_from_source(node: ir.Node, known: Known) -> Value | None:
     """Read each size off the first tensor that has it, however the model came by it."""
     y = node.outputs[0]
-    held = y.meta.get("contents")
-    if not held or node.meta.get("at_source") or all(isinstance(n, int) for n in held):
+    contents = value_info(y).contents or ()
+    held = [n for n in contents if n is not None]
+    if not held or len(held) < len(contents):
+        return None
+    if node_info(node).reads_source or all(isinstance(n, int) for n in held):
         return None
     if not all(isinstance(n, int) or _shows(known.get(n), n) for n in held):
         return None
@@ -115,13 +128,13 @@ def _sizes_from_their_source(node: ir.Node, known: Known) -> Value | None:
         axis = 0 if isinstance(n, int) else dims(known[n]).index(n)
         return [n] if isinstance(n, int) else op.Shape(known[n], start=axis, end=axis + 1)
 
-    with op.tagging(at_source=True):
+    with op.annotating(reads_source=True):
         result = size(held[0]) if len(held) == 1 else op.Concat(*map(size, held), axis=0)
         return op.cast(result if dims(y) else op.Squeeze(result, [0]), y.dtype)
 
 
-def _shorter(node: ir.Node) -> Value | None:
-    if (result := evaluate(node, node.graph.meta["opset"])) is not None:  # type: ignore[union-attr]
+def _simpler(node: ir.Node) -> Value | None:
+    if (result := evaluate(node, Builder.before(node).opset)) is not None:
         return result
     if any(x.shape is None for x in (*operands(node), *node.outputs)):
         return node.inputs[0] if node.op_type == "Identity" else None
@@ -169,9 +182,8 @@ def _bias_before_split(node: ir.Node, x: Value, bias: Value) -> Value | None:
         return None
     op = Builder.before(node)
     flat = np.broadcast_to(array, [int(n) for n in split]).ravel()
-    return op.node("Reshape", [op.Add(source, flat), reshape.inputs[1]], dict(reshape.attributes))[
-        0
-    ]
+    inputs = [op.Add(source, flat), reshape.inputs[1]]
+    return op.node("Reshape", inputs, dict(reshape.attributes))[0]
 
 
 def constant_target(source: Value, wanted: tuple[Dim, ...]) -> list[int] | None:
@@ -273,8 +285,7 @@ def _before_broadcast(node: ir.Node) -> Value | None:
         covered = shapes.broadcast(*(dims(other) for other in inputs if other is not None))
         is_needed = tuple(covered) != dims(node.outputs[0])
         if not is_needed or x.dtype == ir.DataType.BOOL:
-            op = Builder.before(node)
-            op.tags = dict(node.meta)
+            op = Builder.before(node).remaking(node)
             result = op.node(node.op_type, inputs, dict(node.attributes))[0]
             return op.Expand(result, shape) if is_needed else result
     return None

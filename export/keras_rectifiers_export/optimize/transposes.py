@@ -11,8 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph import marks
+from ..graph.annotations import NodeInfo, annotate, node_info
 from ..graph.builder import Builder
 from ..graph.edit import replace, set_input
+from ..graph.passes import Run
 from ..graph.values import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -32,7 +34,7 @@ _ONE_AXIS = {"Concat", "LogSoftmax", "Softmax", "Split"}
 _FIRST_INPUT = {"Pad", "Shape", "Slice", "Squeeze", "Unsqueeze", *REDUCTIONS}
 
 
-def cancel_transposes(model: ir.Model) -> Counter[str]:
+def cancel_transposes(model: ir.Model, run: Run) -> Counter[str]:
     before = _count(model)
     for node in live_nodes(model):
         if node.op_type == "Transpose":
@@ -91,13 +93,13 @@ def _transposed(op: Builder, value: ir.Value, perm: list[int]) -> ir.Value:
     if perm == sorted(perm) or rank(value) == 0:
         return value
     for twin in value.consumers():
-        if twin.meta.get("placed") and twin.graph is op.graph and permutation(twin) == perm:
+        if node_info(twin).is_settled and twin.graph is op.graph and permutation(twin) == perm:
             return twin.outputs[0]
     result = op.Transpose(value, perm=perm)
     # Only a transpose that the sweep has passed is sure to come before a later reader.
     made = result.producer()
     assert made is not None
-    made.meta["placed"] = True
+    annotate(made, NodeInfo(node_info(made).layer, is_settled=True))
     return result
 
 
@@ -185,7 +187,7 @@ def _transpose_outputs(node: ir.Node, size: int) -> None:
         result = back.outputs[0]
         result.type, result.shape = output.type, output.shape
         node.graph.insert_after(node, back)
-        back.meta.update(placed=True, layer=node.meta.get("layer"))
+        annotate(back, NodeInfo(node_info(node).layer, is_settled=True))
         marks.move(output, result)
         output.replace_all_uses_with(result, replace_graph_outputs=True)
         back.replace_input_with(0, output)

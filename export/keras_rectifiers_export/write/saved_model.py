@@ -6,11 +6,13 @@ from typing import Any
 import tensorflow as tf
 from keras import tree
 
-from ..capture.model import Capture, tensor_spec
 from ..capture.record import foreign_ops
-from ..capture.trace import Trace, ours, place
+from ..capture.sources import Source
+from ..capture.trace import LOCK, Trace, ours, place
+from ..capture.traces import tensor_spec
 from ..errors import ExportError, gist
 from ..inputs.signature import identifiers
+from ..inputs.subject import Subject
 from ..loading.saved_model import read
 from . import seal
 
@@ -29,20 +31,20 @@ def require_portable(trace: Trace) -> None:
         raise ExportError(" ".join(["No other process could run this SavedModel.", *reasons]))
 
 
-def save(capture: Capture, trace: Trace, folder: Path) -> None:
+def save(subject: Subject, trace: Trace, folder: Path) -> None:
     """Save `serve`, nested as the model is, and `serving_default`, flat and by name."""
-    inputs, output_names = capture.signature.inputs, capture.output_names(trace)
+    inputs, output_names = subject.signature.inputs, subject.output_names(trace)
     names = identifiers([spec.name for spec in inputs])
     specs = [tensor_spec(spec, name) for spec, name in zip(inputs, names, strict=True)]
-    with capture.traceable() as predict:
+    with subject.traces.traceable() as predict:
 
         def serving_default(*flat: Any) -> dict[str, Any]:
             return dict(zip(output_names, tree.flatten(predict(*flat)), strict=True))
 
         module = tf.Module()
-        module.serve = ours(lambda x: predict(*tree.flatten(x)), [capture.signature.pack(specs)])
+        module.serve = ours(lambda x: predict(*tree.flatten(x)), [subject.signature.pack(specs)])
         signature = ours(serving_default, specs).get_concrete_function()
-        module.weights, module.tables = list(signature.variables), capture.tables()
+        module.weights, module.tables = list(signature.variables), _tables(subject.source)
         # The file is for serving, and a user's gradient function may not be one that can be saved.
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         try:
@@ -51,6 +53,16 @@ def save(capture: Capture, trace: Trace, folder: Path) -> None:
             raise ExportError(f"TensorFlow can't save the model: {gist(error)}") from error
     _forget_custom_gradients(folder)
     seal.add_to(folder)
+
+
+def _tables(source: Source) -> list[Any]:
+    """The lookup tables, which a SavedModel has to hold."""
+    with LOCK:
+        layers = (source.model, *source.layers.values())
+        held = [item for x in layers if hasattr(x, "weights") for item in vars(x).values()]
+        held += tf.train.TrackableView(source.model).descendants()
+    kind = tf.saved_model.experimental.TrackableResource
+    return list({id(item): item for item in held if isinstance(item, kind)}.values())
 
 
 def _forget_custom_gradients(folder: Path) -> None:

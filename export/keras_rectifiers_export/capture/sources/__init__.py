@@ -3,10 +3,10 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import keras
 
+from ...aliases import Model
 from ...errors import ExportError, UsageError
 from ...loading.saved_model import is_one, load
 from .base import Source
@@ -16,7 +16,7 @@ from .saved_model import SavedModel
 __all__ = ["Source", "require_tensorflow", "source_of"]
 
 
-def source_of(model: Any) -> Source:
+def source_of(model: Model) -> Source:
     require_tensorflow()
     if isinstance(model, keras.Model):
         return Keras3(model)

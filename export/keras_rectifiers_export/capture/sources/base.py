@@ -1,6 +1,8 @@
 """What the exporter asks of a model, whichever library made it."""
 
 import abc
+import functools
+import hashlib
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -8,14 +10,16 @@ from typing import Any
 
 from keras import tree
 
+from ...aliases import Layer, Model
 from ...errors import UsageError
 
-Layer = Any
 Predictor = Callable[[Any], Any]  # From one batch, nested as the model takes it, to its outputs.
 Change = tuple[Callable[[], None], Callable[[], None]]  # Making it, and undoing it.
 
 HALF_TYPES = ("float16", "bfloat16")
 _LIBRARIES = {"keras", "keras_rectifiers", "keras_rectifiers_export", "tensorflow", "tf_keras"}
+# A subclass that overrides only these still computes what its base does.
+_SETTING_UP = {"__init__", "__repr__", "build", "from_config", "get_config"}
 
 
 class Source(abc.ABC):
@@ -32,7 +36,7 @@ class Source(abc.ABC):
         preprocessor: What a keras-hub task's `predict` runs first.
     """
 
-    model: Any
+    model: Model
     name: str
     layers: dict[str, Layer]
     declared: Any = None
@@ -65,6 +69,16 @@ class Source(abc.ABC):
     def layer_of(self, op_name: str) -> str | None:
         """The layer that made an op, as far as the op's own name says."""
         return None
+
+    def path_of(self, number: int) -> str | None:
+        """The path of the layer with that number in a `Tap`."""
+        return list(self.layers)[number] if number >= 0 else None
+
+    @property
+    def fingerprint(self) -> str:
+        """The layers' classes. Keras numbers its default names by the process, so those vary."""
+        kinds = " ".join(type(layer).__name__ for layer in self.layers.values())
+        return hashlib.sha256(kinds.encode()).hexdigest()[:16]
 
     @property
     def has_own_predict(self) -> bool:
@@ -100,9 +114,27 @@ def is_users(item: object) -> bool:
     return package_of(item) not in _LIBRARIES
 
 
+def equivalents(item: object) -> tuple[type, ...]:
+    """Its class, and then each of that one's ancestors that computes just the same."""
+    return _equivalents(item.__class__.__mro__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _equivalents(classes: tuple[type, ...]) -> tuple[type, ...]:
+    cls = classes[0]
+
+    def is_inherited(ancestor: type, name: str) -> bool:
+        theirs = inspect.getattr_static(ancestor, name, None)
+        is_code = inspect.isroutine(theirs) or isinstance(theirs, property)
+        return not is_code or name in _SETTING_UP or inspect.getattr_static(cls, name) is theirs
+
+    return tuple(a for a in classes if all(is_inherited(a, name) for name in dir(a)))
+
+
 def stock_name(item: object) -> str | None:
-    """The name of its class, if that is one of Keras 3's or Keras 2's own."""
-    return type(item).__name__ if package_of(type(item)) in ("keras", "tf_keras") else None
+    """The name of the class of Keras 3's or Keras 2's that it computes the same as, if any."""
+    stock = (cls for cls in equivalents(item) if package_of(cls) in ("keras", "tf_keras"))
+    return next((cls.__name__ for cls in stock), None)
 
 
 def is_scope_name(name: str) -> bool:
@@ -115,7 +147,7 @@ def setting(layer: Layer, attribute: str, value: Any, old: Any = None) -> Change
     return lambda: setattr(layer, attribute, value), lambda: setattr(layer, attribute, old)
 
 
-def require_built(model: Any) -> None:
+def require_built(model: Model) -> None:
     if not model.built:
         raise UsageError(
             f"The model {model.name!r} isn't built, so it has no trained weights. "
@@ -123,7 +155,7 @@ def require_built(model: Any) -> None:
         )
 
 
-def twin_of(model: Any) -> Any:
+def twin_of(model: Model) -> Any:
     """A second handle on the same layers and weights, with a predict function of its own."""
     twin = object.__new__(type(model))
     vars(twin).update(vars(model), predict_function=None)
@@ -131,7 +163,7 @@ def twin_of(model: Any) -> Any:
     return twin
 
 
-def whole_predict(model: Any) -> Predictor:
+def whole_predict(model: Model) -> Predictor:
     """`predict` itself, on its arrays as one batch, for a class that has replaced it."""
     accepted: Mapping[str, inspect.Parameter] = inspect.signature(model.predict).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())

@@ -8,12 +8,14 @@ import tensorflow as tf
 import tf_keras
 from keras import tree
 
-from keras_rectifiers import inspection, keras_private
+from keras_rectifiers import keras_private
+from keras_rectifiers.tools import inspection
 
+from ...aliases import Layer, Model
 from ...errors import ExportError
 from ...report import TensorInfo
 from . import base
-from .base import Change, Layer, Predictor, Source, setting
+from .base import Change, Predictor, Source, setting
 
 # Outside any tf.function, this says "convert Python's control flow", as Keras 2's `predict` does.
 _AUTOGRAPH = tf.__internal__.autograph.control_status_ctx()
@@ -21,7 +23,7 @@ _AUTOGRAPH = tf.__internal__.autograph.control_status_ctx()
 
 @final
 class Keras2(Source):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         base.require_built(model)
         self.model, self.name = model, model.name
         self.layers = inspection.paths(model, self.children)

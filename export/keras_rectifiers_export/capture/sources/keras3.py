@@ -7,16 +7,17 @@ from typing import Any, final
 import keras
 from keras import tree
 
-from keras_rectifiers import inspection
+from keras_rectifiers.tools import identify, inspection
 
+from ...aliases import Layer, Model
 from ...report import TensorInfo
 from . import base
-from .base import HALF_TYPES, Change, Layer, Predictor, Source, is_scope_name, setting
+from .base import HALF_TYPES, Change, Predictor, Source, is_scope_name, setting
 
 
 @final
 class Keras3(Source):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         base.require_built(model)
         self.model, self.name = model, model.name
         self.layers = inspection.paths(model, self.children)
@@ -60,7 +61,7 @@ class Keras3(Source):
         for layer in self._real:
             if not is_scope_name(layer.name):
                 yield setting(layer, "name", "layer")
-            if inspection.is_from_keras(layer) and getattr(layer, "sparse", False) is True:
+            if identify.is_from_keras(layer) and getattr(layer, "sparse", False) is True:
                 yield setting(layer, "sparse", False)  # The same numbers, as a file has them.
             if isinstance(layer, keras.layers.RNN) and getattr(layer, "use_cudnn", False):
                 yield setting(layer, "use_cudnn", False)

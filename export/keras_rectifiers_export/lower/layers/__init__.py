@@ -1,4 +1,4 @@
-"""The layers that have a better ONNX form than their ops give, by their exact class.
+"""The layers that have a better ONNX form than their ops give.
 
 A rule runs while the model is traced, with the arguments of the layer's `call`.
 """
@@ -14,7 +14,9 @@ from . import convolution, normalization, recurrent, text
 
 def _up_sampling(layer: layers.UpSampling2D, inputs: object) -> object:
     outputs = convolution.up_sampling(layer, inputs)
-    return any_size.RULES[type(layer)](layer, inputs) if outputs is NotImplemented else outputs
+    return (
+        any_size.RULES[layers.UpSampling2D](layer, inputs) if outputs is NotImplemented else outputs
+    )
 
 
 _RULES: Rules = {
@@ -30,7 +32,7 @@ _RULES: Rules = {
 
 
 def rules_for(source: Source) -> Rules:
-    if not any(package_of(type(layer)) == "tf_keras" for layer in source.layers.values()):
+    if not any(package_of(cls) == "tf_keras" for cls in type(source.model).__mro__):
         return _RULES
     from .keras2 import RULES  # Importing tf_keras takes a second.
 

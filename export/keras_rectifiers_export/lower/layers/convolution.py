@@ -6,17 +6,18 @@ import onnx_ir as ir
 import tensorflow as tf
 from keras import ops
 
+from ...aliases import Layer, TfTensor
 from ...graph.builder import Builder
 from ..ops import resize
 from ..ops.convolution import as_grouped, convolve, convolve_transposed
-from ..table import stand_in
+from ..registry import stand_in
 
 DILATABLE: tuple[str, ...] = ("Conv1D", "Conv2D", "Conv3D", "DepthwiseConv1D", "DepthwiseConv2D")
 DILATABLE += ("SeparableConv1D", "SeparableConv2D")
 TRANSPOSED = ("Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose")
 
 
-def _finish(layer: Any, emit: Any, inputs: Any, *kernels: Any) -> Any:
+def _finish(layer: Layer, emit: Any, inputs: TfTensor, *kernels: Any) -> Any:
     spec = tf.TensorSpec(layer.compute_output_shape(tuple(inputs.shape)), inputs.dtype)
     y = stand_in(emit, [inputs, *(ops.cast(kernel, inputs.dtype) for kernel in kernels)], spec)
     if layer.use_bias:
@@ -25,16 +26,13 @@ def _finish(layer: Any, emit: Any, inputs: Any, *kernels: Any) -> Any:
     return y if layer.activation is None else layer.activation(y)
 
 
-def dilated(layer: Any, inputs: Any) -> Any:
+def dilated(layer: Layer, inputs: TfTensor) -> Any:
     """TensorFlow dilates by shuffling the image into the batch."""
     strides, dilations, count = layer.strides, layer.dilation_rate, layer.rank
     if max(dilations) == 1 or max(strides) > 1:
         return NotImplemented
-    last, plain, padding = (
-        layer.data_format == "channels_last",
-        type(layer).__name__.startswith("Conv"),
-        layer.padding,
-    )
+    last, padding = layer.data_format == "channels_last", layer.padding
+    plain = not hasattr(layer, "depth_multiplier")
     widths = (
         [(layer.kernel_size[0] - 1) * dilations[0], 0] if padding == "causal" else padding.upper()
     )
@@ -51,7 +49,7 @@ def dilated(layer: Any, inputs: Any) -> Any:
     return _finish(layer, emit, inputs, *(kernel for kernel in kernels if kernel is not None))
 
 
-def transposed(layer: Any, inputs: Any) -> Any:
+def transposed(layer: Layer, inputs: TfTensor) -> Any:
     strides, dilations, size = layer.strides, layer.dilation_rate, 64
     last, same = layer.data_format == "channels_last", layer.padding == "same"
     if max(dilations) > 1 and layer.output_padding is not None:
@@ -68,7 +66,7 @@ def transposed(layer: Any, inputs: Any) -> Any:
     return _finish(layer, emit, inputs, layer.kernel)
 
 
-def up_sampling(layer: Any, inputs: Any) -> Any:
+def up_sampling(layer: Layer, inputs: TfTensor) -> Any:
     factors, last = layer.size, layer.data_format == "channels_last"
     exact = layer.interpolation == "bilinear" and all(map(resize.is_power_of_two, factors))
     if inputs.dtype != tf.float32 or not (exact or layer.interpolation == "nearest"):

@@ -7,18 +7,19 @@ from typing import Any
 import tensorflow as tf
 from tf_keras import layers
 
+from ...aliases import Layer, TfTensor
 from ...capture.trace import Rules
 from . import convolution, normalization, recurrent, text
 
 
 def _recurrent(
     rule: Callable[..., Any],
-    layer: Any,
-    inputs: Any,
+    layer: Layer,
+    inputs: TfTensor,
     *,
-    mask: Any = None,
+    mask: TfTensor = None,
     training: Any = None,
-    initial_state: Any = None,
+    initial_state: TfTensor = None,
     constants: Any = None,
 ) -> Any:
     if isinstance(inputs, list):  # A functional model passes the state along with the sequences.
@@ -27,9 +28,9 @@ def _recurrent(
     if constants or not isinstance(inputs, tf.Tensor):
         return NotImplemented
     mask = tf.nest.flatten(mask)[0]
-    rnn = getattr(layer, "forward_layer", layer)
+    rnn: Layer = getattr(layer, "forward_layer", layer)
 
-    def swap(x: Any) -> Any:
+    def swap(x: TfTensor) -> Any:
         is_needed = rnn.time_major and x is not None
         return tf.transpose(x, [1, 0, *range(2, len(x.shape))]) if is_needed else x
 

@@ -8,11 +8,12 @@ import onnx_ir as ir
 import tensorflow as tf
 from keras import ops
 
+from ...aliases import Layer, TfTensor
 from ...graph.builder import Builder
-from ..table import stand_in
+from ..registry import stand_in
 
 
-def layer(norm: Any, inputs: Any) -> Any:
+def layer(norm: Layer, inputs: TfTensor) -> Any:
     if getattr(norm, "rms_scaling", False) or inputs.dtype != tf.float32:
         return NotImplemented
     count, epsilon = len(inputs.shape), float(norm.epsilon)
@@ -28,7 +29,7 @@ def layer(norm: Any, inputs: Any) -> Any:
     return stand_in(emit, [inputs, *weights], inputs)
 
 
-def group(norm: Any, inputs: Any) -> Any:
+def group(norm: Layer, inputs: TfTensor) -> Any:
     """As InstanceNormalization: the GroupNormalization op changed its meaning in opset 21."""
     count, groups, epsilon = len(inputs.shape), norm.groups, float(norm.epsilon)
     if inputs.dtype != tf.float32 or norm.axis not in (-1, *range(1, count)):

@@ -14,14 +14,17 @@ import tensorflow as tf
 from keras import layers, ops, tree
 
 import keras_rectifiers as kr
+from keras_rectifiers.tools.identify import name_of
 
+from ...aliases import Layer, TfTensor
 from ...capture.sources.base import package_of, stock_name
 from ...capture.trace import Declined
-from ...graph import shapes
+from ...graph.annotations import RestoredNan, value_info
 from ...graph.builder import Builder
 from ...graph.nan import may_hold_nan
 from ...graph.values import dims
-from ..table import stand_in
+from .. import quirks
+from ..registry import stand_in
 
 Value = ir.Value
 Activation = tuple[str, float | None, float | None]  # Its name in ONNX, alpha and beta.
@@ -65,7 +68,7 @@ def _activation(function: Any) -> Activation:
     if kind is layers.Activation:
         return _activation(function.activation)
     if function not in _FUNCTIONS:
-        name = kr.inspection.name_of(function) or getattr(function, "__name__", kind.__name__)
+        name = name_of(function) or getattr(function, "__name__", kind.__name__)
         raise Declined(f"stays a Loop, as ONNX's recurrent ops don't offer the activation {name}")
     return _FUNCTIONS[function]
 
@@ -87,7 +90,7 @@ class _Way:
         return 2 if self.op_type == "LSTM" else 1
 
 
-def _way(layer: Any, x: Any, training: Any) -> _Way:
+def _way(layer: Layer, x: TfTensor, training: Any) -> _Way:
     cell = layer.cell
     if stock_name(cell) not in _CELLS:
         raise Declined(f"stays a Loop, as ONNX has no op for {type(cell).__name__}")
@@ -108,15 +111,15 @@ def _way(layer: Any, x: Any, training: Any) -> _Way:
     )
 
 
-def _weights(cells: Sequence[Any]) -> list[Any]:
+def _weights(cells: Sequence[Layer]) -> list[Any]:
     """W, R and B, as the ops take them."""
 
-    def gates_first(cell: Any, weight: Any) -> Any:
+    def gates_first(cell: Layer, weight: Any) -> Any:
         order = _CELLS[stock_name(cell)][1]
         parts = ops.split(ops.cast(weight, "float32"), len(order), axis=-1)
         return ops.transpose(ops.concatenate([parts[index] for index in order], axis=-1))
 
-    def biases(cell: Any) -> Any:
+    def biases(cell: Layer) -> Any:
         zeros = ops.zeros(cell.kernel.shape[1])
         both = ops.unstack(cell.bias) if cell.use_bias and len(cell.bias.shape) == 2 else None
         both = both or (cell.bias if cell.use_bias else zeros, zeros)
@@ -130,7 +133,7 @@ def _weights(cells: Sequence[Any]) -> list[Any]:
 
 
 def _run(
-    rnns: Sequence[Any], ways: Sequence[_Way], x: Any, state: Any, mask: Any
+    rnns: Sequence[Layer], ways: Sequence[_Way], x: TfTensor, state: Any, mask: TfTensor
 ) -> list[list[Any]]:
     """For each direction: its output, in the input's order of time, and then its states."""
     way, mask = ways[0], tree.flatten(mask)[0]
@@ -174,36 +177,6 @@ def _direction(op: Builder, x: Value, index: int, axis: int) -> Value:
     return op.Squeeze(x, [axis]) if dims(x)[axis] == 1 else op.Gather(x, index, axis=axis)
 
 
-def _never_empty(
-    op: Builder, op_type: str, inputs: list[Any], settings: dict[str, Any], count: int
-) -> list[Value]:
-    """The op's outputs. onnxruntime's LSTM and GRU abort the process on an empty input.
-
-    So an empty batch gets a row of zeros, and no steps at all are an error, as they are in Keras.
-    """
-    x = inputs[0]
-    if op_type == "RNN" or all(isinstance(n, int) and n for n in dims(x)):
-        return op.node(op_type, inputs, settings, count)
-    length, rows, _ = op.sizes(x)
-    no_steps = op.cast(op.Equal(length, 0), "int64")
-    spare = op.Gather([1, 0], op.Add(op.Min(rows, 1), op.Mul(no_steps, 2)))
-
-    def padded(value: Value) -> Value:
-        is_lengths = len(dims(value)) == 1
-        widths = (0, spare) if is_lengths else (0, 0, 0, 0, spare, 0)
-        result = op.Pad(value, op.vector(*widths))
-        shapes.refine(result, [None] if is_lengths else [dims(value)[0], None, dims(value)[2]])
-        return result
-
-    by_row = [0, *(index for index in range(4, len(inputs)) if inputs[index] is not None)]
-    inputs = [padded(value) if index in by_row else value for index, value in enumerate(inputs)]
-    results = []
-    for y in op.node(op_type, inputs, settings, count):
-        results.append(op.cut(y, len(dims(y)) - 2, 0, rows))
-        shapes.refine(results[-1], [*dims(y)[:-2], dims(x)[1], dims(y)[-1]])
-    return results
-
-
 def _emit(
     op: Builder,
     ways: Sequence[_Way],
@@ -213,8 +186,8 @@ def _emit(
     mask: Value | None,
 ) -> list[Value]:
     way, lengths, given = ways[0], None, x
-    if mask is None and "without_nan" in x.meta:  # In a stack, NaN is added back once at the end.
-        x = x.meta["without_nan"]
+    if mask is None and (restored := value_info(x).restored_nan):
+        x = restored.output  # In a stack, NaN is added back once at the end.
     if mask is not None:
         real = op.cast(mask, "int32")
         _, order = op.node("TopK", [real, op.Shape(mask, start=1)], {"axis": 1}, 2)
@@ -223,11 +196,10 @@ def _emit(
         op.Concat(*(op.Unsqueeze(s, [0]) for s in state[index :: way.states]), axis=0)
         for index in range(way.states if state else 0)
     ]
-    # For a row that is all padding, the ops give zeros. onnxruntime 1.23's RNN reads stray memory.
-    fragile = lengths is not None and way.op_type == "RNN"
+    fragile = lengths is not None and way.op_type in quirks.NEEDS_A_STEP
     inputs = [op.transpose(x, [1, 0, 2]), *weights, op.Max(lengths, 1) if fragile else lengths]
     inputs += first
-    steps, *finals = _never_empty(op, way.op_type, inputs, _settings(ways), 1 + way.states)
+    steps, *finals = quirks.recurrent_op(op, way.op_type, inputs, _settings(ways), 1 + way.states)
     if fragile:
         some = op.Unsqueeze(op.Greater(lengths, 0), [1])
         steps, *finals = (op.Where(some, y, 0) for y in (steps, *finals))
@@ -262,12 +234,12 @@ def _with_nan(
     """onnxruntime's LSTM and GRU clip NaN to a number. This adds it back, and 0 where none came."""
 
     def found(value: Value, *axes: int) -> Value:
-        return op.reduce("Sum", op.Clip(value, 0, 0), axes, keep=True)
+        return op.reduce("Sum", quirks.nan_or_zero(op, value), axes, keep=True)
 
     if mask is not None:
         steps = op.Where(op.Unsqueeze(mask, [2]), found(x, 2), 0)
-    elif "without_nan" in x.meta:
-        steps = x.meta["nan_so_far" if way.sequences else "nan_steps"]
+    elif restored := value_info(x).restored_nan:
+        steps = restored.so_far if way.sequences else restored.steps
     else:
         steps = found(x, 2)
     for state in first:
@@ -279,7 +251,7 @@ def _with_nan(
         so_far = op.Where(shown, so_far, 0)
     result = op.Add(output, so_far)
     if way.sequences and mask is None:
-        result.meta.update(without_nan=output, nan_so_far=so_far, nan_steps=steps)
+        value_info(result).restored_nan = RestoredNan(output, so_far, steps)
     return result, [op.Add(state, total) for state in states]
 
 
@@ -303,7 +275,11 @@ def _masked(op: Builder, way: _Way, output: Value, mask: Value, lengths: Value) 
 
 
 def one_way(
-    layer: Any, sequences: Any, initial_state: Any = None, mask: Any = None, training: Any = False
+    layer: Layer,
+    sequences: TfTensor,
+    initial_state: TfTensor = None,
+    mask: TfTensor = None,
+    training: Any = False,
 ) -> Any:
     if layer.unroll and stock_name(layer.cell) not in _CELLS:
         return NotImplemented
@@ -314,7 +290,11 @@ def one_way(
 
 
 def bidirectional(
-    layer: Any, sequences: Any, initial_state: Any = None, mask: Any = None, training: Any = None
+    layer: Layer,
+    sequences: TfTensor,
+    initial_state: TfTensor = None,
+    mask: TfTensor = None,
+    training: Any = None,
 ) -> Any:
     rnns = (layer.forward_layer, layer.backward_layer)
     try:

@@ -10,19 +10,20 @@ import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
+from ...aliases import Layer, TfTensor
 from ...capture.sources.base import stock_name
 from ...graph import shapes
 from ...graph.builder import Builder
 from ...graph.values import dims
 from ..ops import strings
-from ..table import stand_in
+from ..registry import stand_in
 
 Value = ir.Value
 
 _SPLITS = ("whitespace", "character")
 
 
-def vectorization(layer: Any, inputs: Any) -> Any:
+def vectorization(layer: Layer, inputs: TfTensor) -> Any:
     config = layer.get_config()
     standardize, split, ngrams = (config[key] for key in ("standardize", "split", "ngrams"))
     if config["ragged"] or split not in _SPLITS or inputs.shape[1:].as_list() not in ([], [1]):

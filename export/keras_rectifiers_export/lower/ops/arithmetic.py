@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...aliases import Operand
+from ...capture.record import TfOp
 from ...graph.builder import Builder
 from ...graph.values import constant, dims, numpy_type, scalar
-from ..table import Complex, handles
+from .. import quirks
+from ..registry import Complex, handles
 from . import strings
 
 Value = ir.Value
@@ -39,26 +41,19 @@ def _is_integer(x: Value) -> bool:
 
 
 @handles(" ".join(_RENAMED), widen=True)
-def _one_op(op: Builder, node: Op, *inputs: Value) -> Value:
+def _one_op(op: Builder, node: TfOp, *inputs: Value) -> Value:
     if node.type in ("Round", "Rint") and _is_integer(inputs[0]):
         return inputs[0]
     return op.node(_RENAMED[node.type], inputs)[0]
 
 
-def _extreme(op: Builder, kind: str, x: Value, y: Any) -> Value:
-    if x.dtype != ir.DataType.INT64:
-        return op.node(kind, [x, y])[0]
-    # onnxruntime 1.23's Max and Min misread the low half of an int64.
-    return op.Where(op.Greater(x, y) if kind == "Max" else op.Less(x, y), x, y)
-
-
 @handles("Maximum Minimum", widen=True)
-def _larger_or_smaller(op: Builder, node: Op, x: Value, y: Value) -> Value:
-    return _extreme(op, node.type[:3], x, y)
+def _larger_or_smaller(op: Builder, node: TfOp, x: Value, y: Value) -> Value:
+    return quirks.extreme(op, node.type[:3], x, y)
 
 
 @handles("Mul", widen=True, complex=True)
-def _multiply(op: Builder, node: Op, x: Any, y: Any) -> Any:
+def _multiply(op: Builder, node: TfOp, x: Operand, y: Operand) -> Any:
     if isinstance(x, Complex):
         real = op.Sub(op.Mul(x.real, y.real), op.Mul(x.imaginary, y.imaginary))
         return Complex(real, op.Add(op.Mul(x.real, y.imaginary), op.Mul(x.imaginary, y.real)))
@@ -66,7 +61,7 @@ def _multiply(op: Builder, node: Op, x: Any, y: Any) -> Any:
 
 
 @handles("RealDiv Div TruncateDiv", widen=True, complex=True)
-def _divide(op: Builder, node: Op, x: Any, y: Any) -> Any:
+def _divide(op: Builder, node: TfOp, x: Operand, y: Operand) -> Any:
     if isinstance(x, Complex):
         norm = op.Add(op.Mul(y.real, y.real), op.Mul(y.imaginary, y.imaginary))
         product = _multiply(op, node, x, Complex(y.real, op.Neg(y.imaginary)))
@@ -78,34 +73,34 @@ def _divide(op: Builder, node: Op, x: Any, y: Any) -> Any:
 
 
 @handles("AddN", widen=True)
-def _add_all(op: Builder, node: Op, *inputs: Value) -> Value:
+def _add_all(op: Builder, node: TfOp, *inputs: Value) -> Value:
     return functools.reduce(op.Add, inputs)
 
 
 @handles("BiasAdd BiasAddV1")
-def _bias(op: Builder, node: Op, x: Value, bias: Value) -> Value:
+def _bias(op: Builder, node: TfOp, x: Value, bias: Value) -> Value:
     if node.attrs.get("data_format") == "NCHW":
         bias = op.reshape(bias, -1, *[1] * (len(dims(x)) - 2))
     return op.Add(x, bias)
 
 
 @handles("Square", widen=True)
-def _square(op: Builder, node: Op, x: Value) -> Value:
+def _square(op: Builder, node: TfOp, x: Value) -> Value:
     return op.Mul(x, x)
 
 
 @handles("SquaredDifference", widen=True)
-def _squared_difference(op: Builder, node: Op, x: Value, y: Value) -> Value:
+def _squared_difference(op: Builder, node: TfOp, x: Value, y: Value) -> Value:
     return _square(op, node, op.Sub(x, y))
 
 
 @handles("Rsqrt")
-def _rsqrt(op: Builder, node: Op, x: Value) -> Value:
+def _rsqrt(op: Builder, node: TfOp, x: Value) -> Value:
     return op.Reciprocal(op.Sqrt(x))
 
 
 @handles("Pow", widen=True)
-def _power(op: Builder, node: Op, x: Value, exponent: Value) -> Value:
+def _power(op: Builder, node: TfOp, x: Value, exponent: Value) -> Value:
     if scalar(exponent) == 2 and not dims(exponent):
         return op.Mul(x, x)
     if not _is_integer(x):
@@ -121,46 +116,43 @@ def _power(op: Builder, node: Op, x: Value, exponent: Value) -> Value:
 
 
 @handles("Sign", widen=True)
-def _sign(op: Builder, node: Op, x: Value) -> Value:
-    if not _is_integer(x):
-        return op.Sign(x)
-    # onnxruntime 1.23 reads only the low half of an int64.
-    return op.Sub(op.cast(op.Greater(x, 0), x.dtype), op.cast(op.Less(x, 0), x.dtype))
+def _sign(op: Builder, node: TfOp, x: Value) -> Value:
+    return quirks.integer_sign(op, x) if _is_integer(x) else op.Sign(x)
 
 
 @handles("Relu", widen=True)
-def _relu(op: Builder, node: Op, x: Value) -> Value:
-    return _extreme(op, "Max", x, 0) if _is_integer(x) else op.Relu(x)
+def _relu(op: Builder, node: TfOp, x: Value) -> Value:
+    return quirks.extreme(op, "Max", x, 0) if _is_integer(x) else op.Relu(x)
 
 
 @handles("Relu6", widen=True)
-def _relu6(op: Builder, node: Op, x: Value) -> Value:
+def _relu6(op: Builder, node: TfOp, x: Value) -> Value:
     return _clip(op, node, x, 0, 6) if _is_integer(x) else op.Clip(x, 0, 6)
 
 
 @handles("LeakyRelu")
-def _leaky_relu(op: Builder, node: Op, x: Value) -> Value:
+def _leaky_relu(op: Builder, node: TfOp, x: Value) -> Value:
     return op.LeakyRelu(x, alpha=node.attrs["alpha"])
 
 
 @handles("ClipByValue", widen=True)
-def _clip(op: Builder, node: Op, x: Value, low: Any, high: Any) -> Value:
-    return _extreme(op, "Max", _extreme(op, "Min", x, high), low)
+def _clip(op: Builder, node: TfOp, x: Value, low: Operand, high: Operand) -> Value:
+    return quirks.extreme(op, "Max", quirks.extreme(op, "Min", x, high), low)
 
 
 @handles("Equal NotEqual", widen=True)
-def _equal(op: Builder, node: Op, x: Value, y: Value) -> Value:
+def _equal(op: Builder, node: TfOp, x: Value, y: Value) -> Value:
     same = strings.equal(op, x, y) if x.dtype == ir.DataType.STRING else op.Equal(x, y)
     return same if node.type == "Equal" else op.Not(same)
 
 
 @handles("IsFinite")
-def _is_finite(op: Builder, node: Op, x: Value) -> Value:
+def _is_finite(op: Builder, node: TfOp, x: Value) -> Value:
     return op.Less(op.Abs(x), math.inf)
 
 
 @handles("Select SelectV2")
-def _select(op: Builder, node: Op, condition: Value, then: Value, otherwise: Value) -> Value:
+def _select(op: Builder, node: TfOp, condition: Value, then: Value, otherwise: Value) -> Value:
     if node.type == "Select" and len(dims(condition)) == 1 and len(dims(then)) > 1:
         # The older op lines a vector up with the first axis, not the last.
         condition = op.Unsqueeze(condition, list(range(1, len(dims(then)))))
@@ -168,12 +160,12 @@ def _select(op: Builder, node: Op, condition: Value, then: Value, otherwise: Val
 
 
 @handles("DivNoNan MulNoNan")
-def _unless_zero(op: Builder, node: Op, x: Value, y: Value) -> Value:
+def _unless_zero(op: Builder, node: TfOp, x: Value, y: Value) -> Value:
     return op.Where(op.Equal(y, 0), 0, op.node(node.type[:3], [x, y])[0])
 
 
 @handles("Xdivy Xlogy Xlog1py")
-def _unless_x_is_zero(op: Builder, node: Op, x: Value, y: Value) -> Value:
+def _unless_x_is_zero(op: Builder, node: TfOp, x: Value, y: Value) -> Value:
     if node.type == "Xdivy":
         return op.Where(op.Equal(x, 0), 0, op.Div(x, y))
     return op.Where(
@@ -182,7 +174,7 @@ def _unless_x_is_zero(op: Builder, node: Op, x: Value, y: Value) -> Value:
 
 
 @handles("Cast", complex=True)
-def _cast(op: Builder, node: Op, x: Any) -> Any:
+def _cast(op: Builder, node: TfOp, x: Operand) -> Any:
     wanted = node.attrs["DstT"]
     if wanted.is_complex:
         parts = x if isinstance(x, Complex) else (x, op.fill(0, numpy_type(x), op.Shape(x)))
@@ -191,7 +183,7 @@ def _cast(op: Builder, node: Op, x: Any) -> Any:
 
 
 @handles("Mod TruncateMod", widen=True)
-def _remainder(op: Builder, node: Op, x: Value, y: Value) -> Value:
+def _remainder(op: Builder, node: TfOp, x: Value, y: Value) -> Value:
     """With the sign of x. onnxruntime's own takes integers through float64."""
     return op.Sub(x, op.Mul(op.Div(x, y), y)) if _is_integer(x) else op.Mod(x, y, fmod=1)
 
@@ -202,7 +194,7 @@ def _rounded_up(op: Builder, remainder: Value, y: Value) -> Value:
 
 
 @handles("FloorMod", widen=True)
-def floor_mod(op: Builder, node: Op, x: Value, y: Value) -> Value:
+def floor_mod(op: Builder, node: TfOp, x: Value, y: Value) -> Value:
     if _is_integer(x):
         return op.Mod(x, y)
     remainder = op.Mod(x, y, fmod=1)
@@ -210,7 +202,7 @@ def floor_mod(op: Builder, node: Op, x: Value, y: Value) -> Value:
 
 
 @handles("FloorDiv", widen=True)
-def _floor_divide(op: Builder, node: Op, x: Value, y: Value) -> Value:
+def _floor_divide(op: Builder, node: TfOp, x: Value, y: Value) -> Value:
     if not _is_integer(x):
         return op.Floor(op.Div(x, y))
     return op.Sub(op.Div(x, y), op.cast(_rounded_up(op, _remainder(op, node, x, y), y), x.dtype))
@@ -221,7 +213,7 @@ def _sign_bit(op: Builder, x: Value) -> Value:
 
 
 @handles("Atan2")
-def atan2(op: Builder, node: Op, y: Value, x: Value) -> Value:
+def atan2(op: Builder, node: TfOp, y: Value, x: Value) -> Value:
     a, b = op.Abs(y), op.Abs(x)
     # 0/0 and inf/inf have their own angles.
     ratio = op.Where(op.Equal(a, b), op.Sign(a), op.Div(a, b))
@@ -237,7 +229,7 @@ class _Bits:
 
 
 @handles("Bitcast")
-def _bitcast(op: Builder, node: Op, x: Value) -> Any:
+def _bitcast(op: Builder, node: TfOp, x: Value) -> Any:
     source, wanted = node.attrs["T"], node.attrs["type"]
     if source.is_integer and wanted.is_integer and source.size == wanted.size:
         return op.cast(x, wanted.as_numpy_dtype)
@@ -247,7 +239,7 @@ def _bitcast(op: Builder, node: Op, x: Value) -> Any:
 
 
 @handles("BitwiseAnd BitwiseOr BitwiseXor Invert")
-def _bitwise(op: Builder, node: Op, *inputs: Any) -> Value:
+def _bitwise(op: Builder, node: TfOp, *inputs: Any) -> Value:
     if isinstance(inputs[0], _Bits):
         if node.type != "BitwiseAnd" or scalar(inputs[1]) != -(2**31):
             raise NotImplementedError("it reads the bits of a float")
@@ -257,7 +249,7 @@ def _bitwise(op: Builder, node: Op, *inputs: Any) -> Value:
 
 
 @handles("LeftShift RightShift", widen=True)
-def _shift(op: Builder, node: Op, x: Value, places: Value) -> Value:
+def _shift(op: Builder, node: TfOp, x: Value, places: Value) -> Value:
     """ONNX shifts unsigned integers only. TensorFlow clamps the distance to the type's width."""
     bits = 8 * node.attrs["T"].size
     x, places = op.cast(x, "int64"), op.Clip(op.cast(places, "int64"), 0, bits - 1)
@@ -272,7 +264,7 @@ def _shift(op: Builder, node: Op, x: Value, places: Value) -> Value:
 
 
 @handles("Bucketize")
-def _bucketize(op: Builder, node: Op, x: Value) -> Value:
+def _bucketize(op: Builder, node: TfOp, x: Value) -> Value:
     """A value on a boundary belongs above it, and NaN above all of them."""
     x = op.cast(x, "float32") if _is_integer(x) else x  # As C++ compares them.
     boundaries = np.float32(node.attrs["boundaries"]).astype(numpy_type(x))

@@ -5,27 +5,28 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...aliases import Operand
+from ...capture.record import TfOp
 from ...graph import shapes
 from ...graph.builder import END, Builder
 from ...graph.values import dims, ints, made_by, numpy_type, scalar, static_size
-from ..table import Complex, handles
+from ..registry import Complex, handles
 
 Value = ir.Value
 
 
 @handles("CheckNumerics EnsureShape Identity PlaceholderWithDefault PreventGradient StopGradient")
-def _same(op: Builder, node: Op, x: Any) -> Any:
+def _same(op: Builder, node: TfOp, x: Operand) -> Any:
     return x
 
 
 @handles("IdentityN")
-def _all_same(op: Builder, node: Op, *inputs: Any) -> list[Any]:
+def _all_same(op: Builder, node: TfOp, *inputs: Any) -> list[Any]:
     return list(inputs)
 
 
 @handles("Shape Size Rank", complex=True)
-def _measure(op: Builder, node: Op, x: Any) -> Value:
+def _measure(op: Builder, node: TfOp, x: Operand) -> Value:
     x = x.real if isinstance(x, Complex) else x
     if node.type == "Rank":
         return op.value(len(dims(x)), "int32")
@@ -33,17 +34,17 @@ def _measure(op: Builder, node: Op, x: Any) -> Value:
 
 
 @handles("Reshape")
-def _reshape(op: Builder, node: Op, x: Value, shape: Value) -> Value:
+def _reshape(op: Builder, node: TfOp, x: Value, shape: Value) -> Value:
     return op.reshape(x, shape)
 
 
 @handles("ExpandDims")
-def _expand_dims(op: Builder, node: Op, x: Value, axis: Value) -> Value:
+def _expand_dims(op: Builder, node: TfOp, x: Value, axis: Value) -> Value:
     return op.Unsqueeze(x, [ints(axis)[0] % (len(dims(x)) + 1)])
 
 
 @handles("Squeeze")
-def _squeeze(op: Builder, node: Op, x: Value) -> Value:
+def _squeeze(op: Builder, node: TfOp, x: Value) -> Value:
     axes = [axis % len(dims(x)) for axis in node.attrs["squeeze_dims"]]
     if not axes and not all(isinstance(n, int) for n in dims(x)):
         return op.Squeeze(x)
@@ -52,28 +53,28 @@ def _squeeze(op: Builder, node: Op, x: Value) -> Value:
 
 
 @handles("Transpose")
-def _transpose(op: Builder, node: Op, x: Value, perm: Value) -> Value:
+def _transpose(op: Builder, node: TfOp, x: Value, perm: Value) -> Value:
     return op.transpose(x, [axis % len(dims(x)) for axis in ints(perm)])
 
 
 @handles("ConcatV2")
-def _concatenate(op: Builder, node: Op, *inputs: Value) -> Value:
+def _concatenate(op: Builder, node: TfOp, *inputs: Value) -> Value:
     return op.Concat(*inputs[:-1], axis=ints(inputs[-1])[0])
 
 
 @handles("Concat")
-def _concatenate_with_axis_first(op: Builder, node: Op, axis: Value, *inputs: Value) -> Value:
+def _concatenate_with_axis_first(op: Builder, node: TfOp, axis: Value, *inputs: Value) -> Value:
     return _concatenate(op, node, *inputs, axis)
 
 
 @handles("Pack")
-def _stack(op: Builder, node: Op, *inputs: Value) -> Value:
+def _stack(op: Builder, node: TfOp, *inputs: Value) -> Value:
     axis = node.attrs["axis"] % (len(dims(inputs[0])) + 1)
     return op.Concat(*(op.Unsqueeze(x, [axis]) for x in inputs), axis=axis)
 
 
 @handles("Unpack")
-def _unstack(op: Builder, node: Op, x: Value) -> list[Value]:
+def _unstack(op: Builder, node: TfOp, x: Value) -> list[Value]:
     return [op.Gather(x, index, axis=node.attrs["axis"]) for index in range(node.attrs["num"])]
 
 
@@ -87,13 +88,13 @@ def _split(op: Builder, x: Value, axis: Value, sizes: list[Any]) -> list[Value]:
 
 
 @handles("Split")
-def _split_evenly(op: Builder, node: Op, axis: Value, x: Value) -> list[Value]:
+def _split_evenly(op: Builder, node: TfOp, axis: Value, x: Value) -> list[Value]:
     count = node.attrs["num_split"]
     return _split(op, x, axis, [op.Div(op.size(x, ints(axis)[0]), count)] * count)
 
 
 @handles("SplitV")
-def _split_by_sizes(op: Builder, node: Op, x: Value, sizes: Value, axis: Value) -> list[Value]:
+def _split_by_sizes(op: Builder, node: TfOp, x: Value, sizes: Value, axis: Value) -> list[Value]:
     sizes = op.cast(sizes, "int64")
     rest = op.Sub(op.size(x, ints(axis)[0]), op.Add(op.reduce("Sum", sizes, [0]), 1))
     sizes = op.Where(op.Equal(sizes, -1), rest, sizes)
@@ -101,7 +102,7 @@ def _split_by_sizes(op: Builder, node: Op, x: Value, sizes: Value, axis: Value) 
 
 
 @handles("Tile")
-def _tile(op: Builder, node: Op, x: Value, times: Value) -> Value:
+def _tile(op: Builder, node: TfOp, x: Value, times: Value) -> Value:
     counts = shapes.contents(times) or ()
     if len(counts) == len(dims(x)) and all(1 in pair for pair in zip(dims(x), counts, strict=True)):
         return op.Expand(x, op.vector(times))
@@ -109,30 +110,30 @@ def _tile(op: Builder, node: Op, x: Value, times: Value) -> Value:
 
 
 @handles("BroadcastTo")
-def _broadcast(op: Builder, node: Op, x: Value, shape: Value) -> Value:
+def _broadcast(op: Builder, node: TfOp, x: Value, shape: Value) -> Value:
     return op.Expand(x, op.vector(shape))
 
 
 @handles("BroadcastArgs")
-def _broadcast_shapes(op: Builder, node: Op, *both: Value) -> Value:
+def _broadcast_shapes(op: Builder, node: TfOp, *both: Value) -> Value:
     longest = max(static_size(shape, 0) for shape in both)
     a, b = (op.vector(*[1] * (longest - static_size(shape, 0)), shape) for shape in both)
     return op.cast(op.Where(op.Equal(a, 1), b, a), both[0].dtype)
 
 
 @handles("Fill")
-def _fill(op: Builder, node: Op, shape: Value, number: Value) -> Value:
+def _fill(op: Builder, node: TfOp, shape: Value, number: Value) -> Value:
     return op.Expand(number, op.vector(shape))
 
 
 @handles("ZerosLike OnesLike")
-def _fill_like(op: Builder, node: Op, x: Value) -> Value:
+def _fill_like(op: Builder, node: TfOp, x: Value) -> Value:
     number = "" if x.dtype == ir.DataType.STRING else int(node.type == "OnesLike")
     return op.fill(number, numpy_type(x), op.Shape(x))
 
 
 @handles("Range")
-def _range(op: Builder, node: Op, start: Value, limit: Value, step: Value) -> Value:
+def _range(op: Builder, node: TfOp, start: Value, limit: Value, step: Value) -> Value:
     if numpy_type(start).kind == "i":
         return op.Range(start, limit, step)
     whole = made_by(limit, "Cast")
@@ -144,7 +145,7 @@ def _range(op: Builder, node: Op, start: Value, limit: Value, step: Value) -> Va
 
 
 @handles("Pad PadV2")
-def _pad(op: Builder, node: Op, x: Value, widths: Value, number: Value | None = None) -> Value:
+def _pad(op: Builder, node: TfOp, x: Value, widths: Value, number: Value | None = None) -> Value:
     widths = op.reshape(op.transpose(op.cast(widths, "int64"), [1, 0]), -1)
     if x.dtype == ir.DataType.STRING:
         raise NotImplementedError("it pads text")
@@ -154,7 +155,7 @@ def _pad(op: Builder, node: Op, x: Value, widths: Value, number: Value | None = 
 
 
 @handles("MirrorPad")
-def _mirror(op: Builder, node: Op, x: Value, widths: Value) -> Value:
+def _mirror(op: Builder, node: TfOp, x: Value, widths: Value) -> Value:
     repeats_edge = int(node.attrs["mode"] == "SYMMETRIC")
     for axis in range(len(dims(x))):
         row = op.Gather(op.cast(widths, "int64"), axis)
@@ -168,14 +169,14 @@ def _mirror(op: Builder, node: Op, x: Value, widths: Value) -> Value:
 
 
 @handles("ReverseV2")
-def _reverse(op: Builder, node: Op, x: Value, axes: Value) -> Value:
+def _reverse(op: Builder, node: TfOp, x: Value, axes: Value) -> Value:
     for axis in ints(axes):
         x = op.flip(x, axis)
     return x
 
 
 @handles("Roll")
-def _roll(op: Builder, node: Op, x: Value, shifts: Value, axes: Value) -> Value:
+def _roll(op: Builder, node: TfOp, x: Value, shifts: Value, axes: Value) -> Value:
     for index, axis in enumerate(ints(axes)):
         shift, size = op.Gather(op.vector(shifts), index), op.size(x, axis)
         x = op.Gather(x, op.Mod(op.Sub(op.count(size), shift), op.Max(size, 1)), axis=axis)
@@ -183,7 +184,7 @@ def _roll(op: Builder, node: Op, x: Value, shifts: Value, axes: Value) -> Value:
 
 
 @handles("Slice")
-def _slice(op: Builder, node: Op, x: Value, begin: Value, sizes: Value) -> Value:
+def _slice(op: Builder, node: TfOp, x: Value, begin: Value, sizes: Value) -> Value:
     for axis, whole in enumerate(dims(x)):
         start, size = (op.Gather(op.vector(v), axis) for v in (begin, sizes))
         (held,) = shapes.contents(size) or (None,)
@@ -195,7 +196,7 @@ def _slice(op: Builder, node: Op, x: Value, begin: Value, sizes: Value) -> Value
 
 
 @handles("StridedSlice")
-def _strided_slice(op: Builder, node: Op, x: Value, *bounds: Value) -> Value:
+def _strided_slice(op: Builder, node: TfOp, x: Value, *bounds: Value) -> Value:
     count = static_size(bounds[0], 0)
     masks = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     open_start, open_stop, ellipsis, new, shrink = (
@@ -219,7 +220,9 @@ def _strided_slice(op: Builder, node: Op, x: Value, *bounds: Value) -> Value:
     return x
 
 
-def _python_slice(op: Builder, x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
+def _python_slice(
+    op: Builder, x: Value, axis: int, start: Operand, stop: Operand, step: int
+) -> Value:
     if step < 0:  # Backwards, ONNX clamps a start before the first element onto that element.
         start, stop = (None if bound is None else op.Sub(-1, bound) for bound in (start, stop))
         x, step = op.flip(x, axis), -step
@@ -229,7 +232,7 @@ def _python_slice(op: Builder, x: Value, axis: int, start: Any, stop: Any, step:
 
 
 @handles("DepthToSpace SpaceToDepth")
-def _depth_and_space(op: Builder, node: Op, x: Value) -> Value:
+def _depth_and_space(op: Builder, node: TfOp, x: Value) -> Value:
     last = node.attrs["data_format"] == "NHWC"
     x = op.move_axis(x, -1, 1) if last else x
     block = node.attrs["block_size"]
@@ -250,7 +253,7 @@ def _depth_and_space(op: Builder, node: Op, x: Value) -> Value:
 
 
 @handles("SpaceToBatchND")
-def _space_to_batch(op: Builder, node: Op, x: Value, block: Value, widths: Value) -> Value:
+def _space_to_batch(op: Builder, node: TfOp, x: Value, block: Value, widths: Value) -> Value:
     steps, rest = ints(block), len(dims(x)) - 1 - len(ints(block))
     none = [np.zeros((n, 2), "int64") for n in (1, rest)]
     x = _pad(op, node, x, op.Concat(none[0], op.cast(widths, "int64"), none[1], axis=0))
@@ -263,7 +266,7 @@ def _space_to_batch(op: Builder, node: Op, x: Value, block: Value, widths: Value
 
 
 @handles("BatchToSpaceND")
-def _batch_to_space(op: Builder, node: Op, x: Value, block: Value, crops: Value) -> Value:
+def _batch_to_space(op: Builder, node: TfOp, x: Value, block: Value, crops: Value) -> Value:
     steps, (total, *sizes) = ints(block), op.sizes(x)
     count, batch = len(steps), op.Div(total, int(np.prod(steps)))
     pairs = [axis for i in range(count) for axis in (count + 1 + i, i)]

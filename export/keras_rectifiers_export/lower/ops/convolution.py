@@ -8,24 +8,24 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph.builder import END, Builder
 from ...graph.values import dims, ints, numpy_type, scalar, static_size
-from ..table import handles
+from ..registry import handles
 
 Value = ir.Value
 
 
-def _is_last(node: Op) -> bool:
+def _is_last(node: TfOp) -> bool:
     return not node.attrs["data_format"].startswith("NC")
 
 
-def _spatial(node: Op, name: str) -> list[int]:
+def _spatial(node: TfOp, name: str) -> list[int]:
     values = node.attrs[name]
     return values[1:-1] if _is_last(node) else values[2:]
 
 
-def _padding(node: Op) -> str | list[int]:
+def _padding(node: TfOp) -> str | list[int]:
     if node.attrs["padding"] != "EXPLICIT":
         return node.attrs["padding"]
     widths, inner = (
@@ -98,7 +98,7 @@ def as_grouped(op: Builder, kernel: Value) -> Value:
 
 
 @handles("Conv2D Conv3D DepthwiseConv2dNative")
-def _convolution(op: Builder, node: Op, x: Value, kernel: Value) -> Value:
+def _convolution(op: Builder, node: TfOp, x: Value, kernel: Value) -> Value:
     kernel = as_grouped(op, kernel) if node.type.startswith("Depthwise") else kernel
     strides, dilations = _spatial(node, "strides"), _spatial(node, "dilations")
     return convolve(op, x, kernel, strides, dilations, _padding(node), _is_last(node))
@@ -134,7 +134,7 @@ def convolve_transposed(
 
 
 @handles("Conv2DBackpropInput Conv3DBackpropInputV2")
-def _transposed(op: Builder, node: Op, shape: Value, kernel: Value, x: Value) -> Value:
+def _transposed(op: Builder, node: TfOp, shape: Value, kernel: Value, x: Value) -> Value:
     if node.attrs["padding"] == "EXPLICIT":
         raise NotImplementedError("it has explicit padding")
     strides, first = _spatial(node, "strides"), 1 if _is_last(node) else 2
@@ -147,7 +147,7 @@ def _transposed(op: Builder, node: Op, shape: Value, kernel: Value, x: Value) ->
 
 
 @handles("MaxPool MaxPool3D AvgPool AvgPool3D")
-def _pool(op: Builder, node: Op, x: Value) -> Value:
+def _pool(op: Builder, node: TfOp, x: Value) -> Value:
     window, strides = _spatial(node, "ksize"), _spatial(node, "strides")
     if math.prod(window + strides) != math.prod(node.attrs["ksize"] + node.attrs["strides"]):
         raise NotImplementedError("it pools across channels or examples")
@@ -165,13 +165,13 @@ def _pool(op: Builder, node: Op, x: Value) -> Value:
 
 
 @handles("MaxPoolV2")
-def _pool_by_inputs(op: Builder, node: Op, x: Value, window: Value, strides: Value) -> Value:
+def _pool_by_inputs(op: Builder, node: TfOp, x: Value, window: Value, strides: Value) -> Value:
     attrs = {**node.attrs, "ksize": ints(window), "strides": ints(strides)}
     return _pool(op, dataclasses.replace(node, attrs=attrs), x)
 
 
 @handles("MaxPoolWithArgmax")
-def _pool_with_places(op: Builder, node: Op, x: Value) -> list[Value]:
+def _pool_with_places(op: Builder, node: TfOp, x: Value) -> list[Value]:
     window, strides = node.attrs["ksize"][1:3], node.attrs["strides"][1:3]
     x = op.move_axis(x, -1, 1)
     settings, widths = _settings(op, x, window, strides, node.attrs["padding"], True)
@@ -189,7 +189,7 @@ def _pool_with_places(op: Builder, node: Op, x: Value) -> list[Value]:
 
 
 @handles("ExtractImagePatches")
-def _patches(op: Builder, node: Op, x: Value) -> Value:
+def _patches(op: Builder, node: TfOp, x: Value) -> Value:
     window, strides, rates = (node.attrs[name][1:3] for name in ("ksizes", "strides", "rates"))
     reach = [(k - 1) * rate + 1 for k, rate in zip(window, rates, strict=True)]
     if node.attrs["padding"] == "SAME":
@@ -208,7 +208,7 @@ def _patches(op: Builder, node: Op, x: Value) -> Value:
 
 
 @handles("LRN")
-def _local_response(op: Builder, node: Op, x: Value) -> Value:
+def _local_response(op: Builder, node: TfOp, x: Value) -> Value:
     """onnxruntime's op keeps a running sum, which a large neighbour leaves inexact."""
     reach, channels = node.attrs["depth_radius"], static_size(x, 3)
     squares = op.Pad(op.Mul(x, x), [0, 0, 0, reach] * 2)

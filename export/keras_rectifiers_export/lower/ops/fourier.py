@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph import shapes
 from ...graph.builder import Builder
 from ...graph.values import dims, numpy_type, scalar
-from ..table import Complex, handles
+from ..registry import Complex, handles
 from .arithmetic import atan2
 
 Value = ir.Value
@@ -19,28 +19,28 @@ _LONGEST_MATRIX = 1024
 
 
 @handles("Complex")
-def _complex(op: Builder, node: Op, real: Value, imaginary: Value) -> Complex:
+def _complex(op: Builder, node: TfOp, real: Value, imaginary: Value) -> Complex:
     return Complex(op.Expand(real, op.Shape(imaginary)), op.Expand(imaginary, op.Shape(real)))
 
 
 @handles("Real Imag", complex=True)
-def _part(op: Builder, node: Op, z: Complex) -> Value:
+def _part(op: Builder, node: TfOp, z: Complex) -> Value:
     return z[node.type == "Imag"]
 
 
 @handles("Conj", complex=True)
-def _conjugate(op: Builder, node: Op, z: Complex) -> Complex:
+def _conjugate(op: Builder, node: TfOp, z: Complex) -> Complex:
     return Complex(z.real, op.Neg(z.imaginary))
 
 
 @handles("ComplexAbs", complex=True)
-def _magnitude(op: Builder, node: Op, z: Complex) -> Value:
+def _magnitude(op: Builder, node: TfOp, z: Complex) -> Value:
     real, imaginary = (op.cast(part, "float64") for part in z)  # The squares may not fit float32.
     return op.cast(op.Sqrt(op.Add(op.Mul(real, real), op.Mul(imaginary, imaginary))), z.real.dtype)
 
 
 @handles("Angle", complex=True)
-def _angle(op: Builder, node: Op, z: Complex) -> Value:
+def _angle(op: Builder, node: TfOp, z: Complex) -> Value:
     return atan2(op, node, z.imaginary, z.real)
 
 
@@ -68,7 +68,7 @@ def _transform(op: Builder, z: Any, inverse: bool, kept: Value) -> Complex:
             op.Sub(real, op.MatMul(parts[1], sin)), op.Add(imaginary, op.MatMul(parts[1], cos))
         )
     # In float32, onnxruntime's DFT loses three digits on a length that is no power of two.
-    with op.tagging(keep_type=True):
+    with op.annotating(needs_float64=True):
         signal = op.Concat(*(op.Unsqueeze(op.cast(x, "float64"), [count]) for x in parts), axis=-1)
         rows = op.reshape(signal, -1, op.size(parts[0], -1), len(parts))
         if op.opset < 20:
@@ -87,21 +87,21 @@ def _along(op: Builder, z: Complex, axis: int, inverse: bool, length: Value | No
 
 
 @handles("FFT IFFT FFT2D IFFT2D", complex=True)
-def _fft(op: Builder, node: Op, z: Complex) -> Complex:
+def _fft(op: Builder, node: TfOp, z: Complex) -> Complex:
     for axis in (-1, -2)[: 1 + node.type.endswith("2D")]:
         z = _along(op, z, axis, node.type.startswith("I"), None)
     return z
 
 
 @handles("RFFT RFFT2D")
-def _real_fft(op: Builder, node: Op, x: Value, lengths: Value) -> Complex:
+def _real_fft(op: Builder, node: TfOp, x: Value, lengths: Value) -> Complex:
     length = op.Gather(op.vector(lengths), -1)
     z = _transform(op, _fitted(op, x, length), False, op.Add(op.Div(length, 2), 1))
     return z if node.type == "RFFT" else _along(op, z, -2, False, op.Gather(op.vector(lengths), 0))
 
 
 @handles("IRFFT IRFFT2D", complex=True)
-def _inverse_real_fft(op: Builder, node: Op, z: Complex, lengths: Value) -> Value:
+def _inverse_real_fft(op: Builder, node: TfOp, z: Complex, lengths: Value) -> Value:
     if node.type == "IRFFT2D":
         z = _along(op, z, -2, True, op.Gather(op.vector(lengths), 0))
     length = op.Gather(op.vector(lengths), -1)

@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph.builder import Builder
 from ...graph.values import numpy_type
-from ..table import handles
+from ..registry import handles
 
 Value = ir.Value
 
 
 @handles("RGBToHSV")
-def _to_hsv(op: Builder, node: Op, x: Value) -> Value:
+def _to_hsv(op: Builder, node: TfOp, x: Value) -> Value:
     red, green, blue = (op.cut(x, -1, index, index + 1) for index in range(3))
     value = op.Max(red, green, blue)
     spread = op.Sub(value, op.Min(red, green, blue))
@@ -32,7 +32,7 @@ def _to_hsv(op: Builder, node: Op, x: Value) -> Value:
 
 
 @handles("HSVToRGB")
-def _to_rgb(op: Builder, node: Op, x: Value) -> Value:
+def _to_rgb(op: Builder, node: TfOp, x: Value) -> Value:
     hue, saturation, value = (op.cut(x, -1, index, index + 1) for index in range(3))
     distance = op.Abs(op.Sub(op.Mul(hue, 6), [3, 2, 4]))
     pure = op.Clip(op.Add(op.Mul(distance, [1, -1, -1]), [-1, 2, 2]), 0, 1)
@@ -40,7 +40,7 @@ def _to_rgb(op: Builder, node: Op, x: Value) -> Value:
 
 
 @handles("AdjustHue AdjustSaturation")
-def _adjust_colour(op: Builder, node: Op, x: Value, amount: Value) -> Value:
+def _adjust_colour(op: Builder, node: TfOp, x: Value, amount: Value) -> Value:
     top, bottom = (op.reduce(kind, x, [-1], keep=True) for kind in ("Max", "Min"))
     spread = op.Sub(top, bottom)
     hue, saturation = (op.cut(_to_hsv(op, node, x), -1, index, index + 1) for index in range(2))
@@ -54,13 +54,13 @@ def _adjust_colour(op: Builder, node: Op, x: Value, amount: Value) -> Value:
 
 
 @handles("AdjustContrastv2")
-def _adjust_contrast(op: Builder, node: Op, x: Value, factor: Value) -> Value:
+def _adjust_contrast(op: Builder, node: TfOp, x: Value, factor: Value) -> Value:
     centre = op.reduce("Mean", x, [-3, -2], keep=True)
     return op.Add(op.Mul(op.Sub(x, centre), factor), centre)
 
 
 @handles("CropAndResize")
-def _crop(op: Builder, node: Op, x: Value, boxes: Value, images: Value, size: Value) -> Value:
+def _crop(op: Builder, node: TfOp, x: Value, boxes: Value, images: Value, size: Value) -> Value:
     _, height, width, channels = op.sizes(x)
     pixels = op.reshape(
         op.cast(x, "float32"), op.Mul(op.size(x, 0), op.Mul(height, width)), channels
@@ -118,7 +118,7 @@ def _folded(op: Builder, at: Value, size: Value, mode: str) -> Value:
 
 
 @handles("ImageProjectiveTransformV3")
-def _warp(op: Builder, node: Op, x: Value, transforms: Value, size: Value, fill: Value) -> Value:
+def _warp(op: Builder, node: TfOp, x: Value, transforms: Value, size: Value, fill: Value) -> Value:
     dtype, x = x.dtype, op.cast(x, "float32")
     batch, height, width, channels = op.sizes(x)
     rows, columns = (op.count(op.Gather(size, axis), "float32") for axis in range(2))

@@ -2,22 +2,22 @@
 
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph import shapes
 from ...graph.builder import Builder
 from ...graph.values import dims, ints, match, numpy_type, scalar
-from ..table import handles
+from ..registry import handles
 
 Value = ir.Value
 
 
 @handles("GatherV2")
-def _gather(op: Builder, node: Op, x: Value, indices: Value, axis: Value) -> Value:
+def _gather(op: Builder, node: TfOp, x: Value, indices: Value, axis: Value) -> Value:
     return _take(op, x, indices, ints(axis)[0] % len(dims(x)), node.attrs["batch_dims"])
 
 
 @handles("Gather")
-def _gather_rows(op: Builder, node: Op, x: Value, indices: Value) -> Value:
+def _gather_rows(op: Builder, node: TfOp, x: Value, indices: Value) -> Value:
     return _take(op, x, indices, 0, 0)
 
 
@@ -39,12 +39,12 @@ def _take(op: Builder, x: Value, indices: Value, axis: int, batch: int) -> Value
 
 
 @handles("GatherNd")
-def _gather_nd(op: Builder, node: Op, x: Value, indices: Value) -> Value:
+def _gather_nd(op: Builder, node: TfOp, x: Value, indices: Value) -> Value:
     return op.GatherND(x, op.cast(indices, "int64"))
 
 
 @handles("XlaDynamicUpdateSlice")
-def _update_slice(op: Builder, node: Op, x: Value, update: Value, start: Value) -> Value:
+def _update_slice(op: Builder, node: TfOp, x: Value, update: Value, start: Value) -> Value:
     """XLA moves a block that would stick out back inside."""
     room = op.Sub(op.Shape(x), op.Shape(update))
     start, count, grids = op.Min(op.Max(op.vector(start), 0), room), len(dims(x)), []
@@ -56,7 +56,7 @@ def _update_slice(op: Builder, node: Op, x: Value, update: Value, start: Value) 
 
 
 @handles("OneHot")
-def _one_hot(op: Builder, node: Op, indices: Value, depth: Value, on: Value, off: Value) -> Value:
+def _one_hot(op: Builder, node: TfOp, indices: Value, depth: Value, on: Value, off: Value) -> Value:
     """An index out of range gives no hot element, where ONNX's op would wrap a negative one."""
     count = len(dims(indices)) + 1
     axis = node.attrs["axis"] % count
@@ -66,13 +66,13 @@ def _one_hot(op: Builder, node: Op, indices: Value, depth: Value, on: Value, off
 
 
 @handles("DynamicPartition")
-def _partition(op: Builder, node: Op, x: Value, parts: Value) -> list[Value]:
+def _partition(op: Builder, node: TfOp, x: Value, parts: Value) -> list[Value]:
     chosen = (_nonzero(op, node, op.Equal(parts, n)) for n in range(node.attrs["num_partitions"]))
     return [op.GatherND(x, places) for places in chosen]
 
 
 @handles("ReverseSequence")
-def _reverse_sequence(op: Builder, node: Op, x: Value, lengths: Value) -> Value:
+def _reverse_sequence(op: Builder, node: TfOp, x: Value, lengths: Value) -> Value:
     """onnxruntime 1.17's op leaves a row of length 0 unwritten."""
     rank, rows, steps = len(dims(x)), node.attrs["batch_dim"], node.attrs["seq_dim"]
     rows, steps = rows % rank, steps % rank
@@ -83,12 +83,12 @@ def _reverse_sequence(op: Builder, node: Op, x: Value, lengths: Value) -> Value:
 
 
 @handles("Where")
-def _nonzero(op: Builder, node: Op, x: Value) -> Value:
+def _nonzero(op: Builder, node: TfOp, x: Value) -> Value:
     return op.transpose(op.NonZero(op.cast(x, "bool")), [1, 0])
 
 
 @handles("Unique UniqueWithCounts")
-def _unique(op: Builder, node: Op, x: Value) -> list[Value]:
+def _unique(op: Builder, node: TfOp, x: Value) -> list[Value]:
     """In the order in which they first come."""
     wide = op.cast(x, "int64") if numpy_type(x).kind in "biu" else x  # The others have no kernel.
     values, _, places, counts = op.node("Unique", [wide], {"sorted": 0}, 4)
@@ -97,7 +97,7 @@ def _unique(op: Builder, node: Op, x: Value) -> list[Value]:
 
 
 @handles("LowerBound UpperBound", widen=True)
-def _search_sorted(op: Builder, node: Op, ordered: Value, x: Value) -> Value:
+def _search_sorted(op: Builder, node: TfOp, ordered: Value, x: Value) -> Value:
     ordered, x = op.Unsqueeze(ordered, [1]), op.Unsqueeze(x, [2])
     before = op.Less(ordered, x) if node.type == "LowerBound" else op.Not(op.Less(x, ordered))
     counts = op.reduce("Sum", op.cast(before, "int32"), [2])

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph.builder import Builder
 from ...graph.values import dims, ints, numpy_type
-from ..table import handles
+from ..registry import handles
 
 Value = ir.Value
 
@@ -22,7 +22,7 @@ def _one_diagonal(k: Value) -> int:
 
 
 @handles("MatrixBandPart")
-def _band(op: Builder, node: Op, x: Value, below: Value, above: Value) -> Value:
+def _band(op: Builder, node: TfOp, x: Value, below: Value, above: Value) -> Value:
     offsets = _offsets(op, op.size(x, -2), op.size(x, -1))
     below, above = op.cast(below, "int64"), op.cast(above, "int64")
     inside = op.And(
@@ -33,7 +33,7 @@ def _band(op: Builder, node: Op, x: Value, below: Value, above: Value) -> Value:
 
 
 @handles("MatrixDiagPartV2 MatrixDiagPartV3")
-def _diagonal(op: Builder, node: Op, x: Value, k: Value, padding: Value) -> Value:
+def _diagonal(op: Builder, node: TfOp, x: Value, k: Value, padding: Value) -> Value:
     offset, (*batch, rows, columns) = _one_diagonal(k), op.sizes(x)
     top, left = max(-offset, 0), max(offset, 0)
     length = op.Min(op.Sub(rows, top), op.Sub(columns, left))
@@ -44,7 +44,7 @@ def _diagonal(op: Builder, node: Op, x: Value, k: Value, padding: Value) -> Valu
 
 
 @handles("MatrixDiag MatrixDiagPart")
-def _main_diagonal(op: Builder, node: Op, x: Value) -> Value:
+def _main_diagonal(op: Builder, node: TfOp, x: Value) -> Value:
     """TensorFlow 1's forms."""
     zero, any_size = op.value(0, numpy_type(x)), op.value(-1)
     if node.type == "MatrixDiagPart":
@@ -53,7 +53,7 @@ def _main_diagonal(op: Builder, node: Op, x: Value) -> Value:
 
 
 @handles("MatrixSetDiagV3")
-def _set_diagonal(op: Builder, node: Op, x: Value, diagonal: Value, k: Value) -> Value:
+def _set_diagonal(op: Builder, node: TfOp, x: Value, diagonal: Value, k: Value) -> Value:
     offset, rows, columns = _one_diagonal(k), op.size(x, -2), op.size(x, -1)
     last = op.Sub(op.size(diagonal, -1), 1)
     places = op.Min(op.Max(op.Sub(op.count(columns), max(offset, 0)), 0), last)
@@ -62,7 +62,7 @@ def _set_diagonal(op: Builder, node: Op, x: Value, diagonal: Value, k: Value) ->
 
 
 @handles("MatrixDiagV2 MatrixDiagV3")
-def _from_diagonal(op: Builder, node: Op, diagonal: Value, k: Value, *rest: Value) -> Value:
+def _from_diagonal(op: Builder, node: TfOp, diagonal: Value, k: Value, *rest: Value) -> Value:
     offset, length, (*wanted, padding) = _one_diagonal(k), op.size(diagonal, -1), rest
     least = [op.Add(length, max(-offset, 0)), op.Add(length, max(offset, 0))]
     given = [ints(size)[0] for size in wanted]
@@ -72,12 +72,12 @@ def _from_diagonal(op: Builder, node: Op, diagonal: Value, k: Value, *rest: Valu
 
 
 @handles("MatrixDeterminant")
-def _determinant(op: Builder, node: Op, x: Value) -> Value:
+def _determinant(op: Builder, node: TfOp, x: Value) -> Value:
     return op.Det(x)
 
 
 @handles("Cross")
-def _cross(op: Builder, node: Op, a: Value, b: Value) -> Value:
+def _cross(op: Builder, node: TfOp, a: Value, b: Value) -> Value:
     def turned(x: Value, places: int) -> Value:
         return op.Gather(x, [(axis + places) % 3 for axis in range(3)], axis=-1)
 

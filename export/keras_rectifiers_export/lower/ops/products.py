@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph.builder import Builder
 from ...graph.values import dims, numpy_type
-from ..table import handles
+from ..registry import handles
 from .reductions import total
 
 Value = ir.Value
 
 
 @handles("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
-def _matmul(op: Builder, node: Op, a: Value, b: Value) -> Value:
+def _matmul(op: Builder, node: TfOp, a: Value, b: Value) -> Value:
     flags = ("transpose_a", "transpose_b") if node.type == "MatMul" else ("adj_x", "adj_y")
     pairs = zip((a, b), flags, strict=True)
     a, b = (op.move_axis(x, -1, -2) if node.attrs[flag] else x for x, flag in pairs)
@@ -28,7 +28,7 @@ def _matmul(op: Builder, node: Op, a: Value, b: Value) -> Value:
 
 
 @handles("Einsum")
-def _einsum(op: Builder, node: Op, *inputs: Value) -> Value:
+def _einsum(op: Builder, node: TfOp, *inputs: Value) -> Value:
     terms, result = _spelled_out(node.attrs["equation"], [len(dims(x)) for x in inputs])
     if len(terms) != 2 or any(len(set(term)) < len(term) for term in (*terms, result)):
         return op.Einsum(*inputs, equation=node.attrs["equation"])

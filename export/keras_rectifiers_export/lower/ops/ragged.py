@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph.builder import Builder
 from ...graph.values import dims, numpy_type, static_size
-from ..table import handles
+from ..registry import handles
 from .reductions import largest
 from .scatter import scatter
 
@@ -38,7 +38,7 @@ def _pairs(op: Builder, rows: Value, columns: Value) -> Value:
 
 
 @handles("RaggedRange")
-def _ranges(op: Builder, node: Op, *bounds: Value) -> list[Value]:
+def _ranges(op: Builder, node: TfOp, *bounds: Value) -> list[Value]:
     count = op.Shape(op.Add(op.Add(op.Add(*bounds[:2]), bounds[2]), [0]))
     starts, limits, steps = (op.Expand(bound, count) for bound in bounds)
     span = op.Sub(limits, starts)
@@ -56,7 +56,7 @@ def _ranges(op: Builder, node: Op, *bounds: Value) -> list[Value]:
 
 
 @handles("RaggedGather")
-def _gather(op: Builder, node: Op, *inputs: Value) -> list[Value]:
+def _gather(op: Builder, node: TfOp, *inputs: Value) -> list[Value]:
     _require(len(inputs) == 3 and len(dims(inputs[2])) == 1)
     given, values, chosen = op.cast(inputs[0], "int64"), *inputs[1:]
     splits = _splits(op, op.Gather(_lengths(op, given), chosen))
@@ -66,7 +66,7 @@ def _gather(op: Builder, node: Op, *inputs: Value) -> list[Value]:
 
 
 @handles("RaggedTensorToSparse")
-def _to_sparse(op: Builder, node: Op, *inputs: Value) -> list[Value]:
+def _to_sparse(op: Builder, node: TfOp, *inputs: Value) -> list[Value]:
     _require(len(inputs) == 2 and len(dims(inputs[1])) == 1)
     splits = op.cast(inputs[0], "int64")
     lengths = _lengths(op, splits)
@@ -76,7 +76,7 @@ def _to_sparse(op: Builder, node: Op, *inputs: Value) -> list[Value]:
 
 @handles("RaggedTensorToTensor")
 def _to_dense(
-    op: Builder, node: Op, shape: Value, values: Value, blank: Value, *rows: Value
+    op: Builder, node: TfOp, shape: Value, values: Value, blank: Value, *rows: Value
 ) -> Value:
     kinds, parts = node.attrs["row_partition_types"], [op.cast(part, "int64") for part in rows]
     _require(kinds in (["ROW_SPLITS"], ["FIRST_DIM_SIZE", "VALUE_ROWIDS"]))
@@ -95,7 +95,7 @@ def _to_dense(
 
 
 @handles("SparseReshape")
-def _reshape(op: Builder, node: Op, indices: Value, old: Value, new: Value) -> list[Value]:
+def _reshape(op: Builder, node: TfOp, indices: Value, old: Value, new: Value) -> list[Value]:
     known = op.reduce("Prod", op.Abs(new), [0])
     rest = op.Div(op.reduce("Prod", old, [0]), op.Max(known, 1))
     new, flat = op.Where(op.Less(new, 0), rest, new), op.value(0)
@@ -110,7 +110,7 @@ def _reshape(op: Builder, node: Op, indices: Value, old: Value, new: Value) -> l
 
 
 @handles("CTCGreedyDecoder")
-def _decode(op: Builder, node: Op, scores: Value, lengths: Value) -> list[Value]:
+def _decode(op: Builder, node: TfOp, scores: Value, lengths: Value) -> list[Value]:
     """The best class of each step, without blanks and, if asked, without repeats."""
     scores = op.transpose(scores, [1, 0, 2])
     rows, steps, classes = op.sizes(scores)

@@ -3,11 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph import shapes
 from ...graph.builder import Builder
 from ...graph.values import dims, ints, numpy_type
-from ..table import handles
+from .. import quirks
+from ..registry import handles
 
 Value = ir.Value
 
@@ -17,7 +18,7 @@ def _is_float(x: Value) -> bool:
 
 
 @handles("Sum Mean Prod Max Min Any All", widen=True)
-def _reduce(op: Builder, node: Op, x: Value, along: Value) -> Value:
+def _reduce(op: Builder, node: TfOp, x: Value, along: Value) -> Value:
     axes, keep = sorted({a % len(dims(x)) for a in ints(along)}), node.attrs["keep_dims"]
     if not axes:
         return x
@@ -32,11 +33,11 @@ def _reduce(op: Builder, node: Op, x: Value, along: Value) -> Value:
     if node.type == "Mean":
         return mean(op, x, axes, keep)
     if node.type in ("Max", "Min") and x.dtype == ir.DataType.INT64:
-        return _ranked(op, node.type == "Max", x, axes, keep)
+        return quirks.reduce_int64(op, node.type == "Max", x, axes, keep)
     result = op.reduce(node.type, x, axes, keep)
     if node.type in ("Max", "Min") and _is_float(x):
-        # onnxruntime skips most NaNs here. Clipping to 0 keeps them, and nothing else.
-        return op.Add(result, op.reduce("Sum", op.Clip(x, 0, 0), axes, keep))
+        # onnxruntime skips most NaNs here.
+        return op.Add(result, op.reduce("Sum", quirks.nan_or_zero(op, x), axes, keep))
     return result
 
 
@@ -56,7 +57,7 @@ def mean(op: Builder, x: Value, axes: list[int], keep: bool) -> Value:
 
 def largest(op: Builder, vector: Value, if_empty: int) -> Value:
     """Of an int64 vector whose elements are no less than `if_empty`."""
-    ranked, _ = op.node("TopK", [_led_by(op, if_empty, vector, 0), [1]], {}, 2)
+    ranked, _ = op.node("TopK", [quirks.led_by(op, if_empty, vector, 0), [1]], {}, 2)
     return op.Squeeze(ranked, [0])
 
 
@@ -65,29 +66,14 @@ def _exactly(op: Builder, kind: str, x: Value, axes: list[int], keep: bool) -> V
     count = op.value(1)
     for axis in axes:
         count = op.Mul(count, op.size(x, axis))
-        x = _led_by(op, kind == "Prod", x, axis)
+        x = quirks.led_by(op, kind == "Prod", x, axis)
         x = op.cut(_products(op, x, axis) if kind == "Prod" else op.CumSum(x, axis), axis, -1)
     x = op.Div(x, op.cast(op.Max(count, 1), x.dtype)) if kind == "Mean" else x
     return x if keep else op.Squeeze(x, axes)
 
 
-def _ranked(op: Builder, is_max: bool, x: Value, axes: list[int], keep: bool) -> Value:
-    """onnxruntime 1.23's ReduceMax misreads the low half of an int64."""
-    for axis in axes:
-        x = _led_by(op, -(2**63) if is_max else 2**63 - 1, x, axis)
-        x, _ = op.node("TopK", [x, [1]], {"axis": axis, "largest": int(is_max)}, 2)
-    return x if keep else op.Squeeze(x, axes)
-
-
-def _led_by(op: Builder, neutral: int, x: Value, axis: int) -> Value:
-    """x with one more element at the start of an axis, which is the result if it has no others."""
-    sizes = op.sizes(x)
-    start = op.fill(neutral, numpy_type(x), *sizes[:axis], 1, *sizes[axis + 1 :])
-    return op.Concat(start, x, axis=axis)
-
-
 @handles("ArgMax ArgMin", widen=True)
-def _position(op: Builder, node: Op, x: Value, axis: Value) -> Value:
+def _position(op: Builder, node: TfOp, x: Value, axis: Value) -> Value:
     if _is_float(x):  # TensorFlow never picks a NaN, and onnxruntime keeps one that comes first.
         limit = np.finfo(numpy_type(x))
         worst = limit.min if node.type == "ArgMax" else limit.max
@@ -101,19 +87,19 @@ def _position(op: Builder, node: Op, x: Value, axis: Value) -> Value:
 
 
 @handles("TopKV2", widen=True)
-def _top_k(op: Builder, node: Op, x: Value, k: Value) -> list[Value]:
+def _top_k(op: Builder, node: TfOp, x: Value, k: Value) -> list[Value]:
     values, places = op.node("TopK", [x, op.vector(k)], {"axis": -1}, 2)
     return [values, op.cast(places, node.outputs[1].dtype.as_numpy_dtype)]
 
 
 @handles("Cumsum", widen=True)
-def _running_sum(op: Builder, node: Op, x: Value, axis: Value) -> Value:
+def _running_sum(op: Builder, node: TfOp, x: Value, axis: Value) -> Value:
     settings = {name: int(node.attrs[name]) for name in ("exclusive", "reverse")}
     return op.CumSum(x, ints(axis)[0], **settings)
 
 
 @handles("Cumprod", widen=True)
-def _running_product(op: Builder, node: Op, x: Value, along: Value) -> Value:
+def _running_product(op: Builder, node: TfOp, x: Value, along: Value) -> Value:
     axis = ints(along)[0] % len(dims(x))
     y = _products(
         op, op.flip(x, axis) if node.attrs["reverse"] else x, axis, node.attrs["exclusive"]
@@ -132,5 +118,5 @@ def _products(op: Builder, x: Value, axis: int, exclusive: bool = False) -> Valu
 
 
 @handles("Softmax LogSoftmax")
-def _softmax(op: Builder, node: Op, x: Value) -> Value:
+def _softmax(op: Builder, node: TfOp, x: Value) -> Value:
     return op.node(node.type, [x], {"axis": -1})[0]

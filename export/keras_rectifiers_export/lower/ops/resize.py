@@ -11,10 +11,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph.builder import Builder
 from ...graph.values import scalar
-from ..table import handles
+from ..registry import handles
 
 Value = ir.Value
 
@@ -33,7 +33,7 @@ def is_power_of_two(factor: float) -> bool:
     return factor >= 1 and math.log2(factor).is_integer()
 
 
-def _positions(op: Builder, node: Op, old: Value, new: Value, centre: float) -> Value:
+def _positions(op: Builder, node: TfOp, old: Value, new: Value, centre: float) -> Value:
     """Where in the input each output pixel lies, with `centre` taken off."""
     spans = [op.cast(n, "float32") for n in (old, new)]
     scale = op.Div(*spans)
@@ -53,7 +53,7 @@ def _sizes(op: Builder, x: Value, size: Value) -> list[tuple[Value, Value]]:
 
 
 @handles("ResizeNearestNeighbor")
-def _nearest(op: Builder, node: Op, x: Value, size: Value) -> Value:
+def _nearest(op: Builder, node: TfOp, x: Value, size: Value) -> Value:
     for axis, (old, new) in enumerate(_sizes(op, x, size), 1):
         at = _positions(op, node, old, new, 0)
         at = op.Add(at, 0.5) if node.attrs["align_corners"] else at
@@ -62,7 +62,7 @@ def _nearest(op: Builder, node: Op, x: Value, size: Value) -> Value:
 
 
 @handles("ResizeBilinear")
-def _bilinear(op: Builder, node: Op, x: Value, size: Value) -> Value:
+def _bilinear(op: Builder, node: TfOp, x: Value, size: Value) -> Value:
     sizes = _sizes(op, x, size)
     factors = [(scalar(new) or 0) / (scalar(old) or math.inf) for old, new in sizes]
     if node.attrs["half_pixel_centers"] and all(map(is_power_of_two, factors)):
@@ -107,7 +107,7 @@ def _cubic(op: Builder, d: Value, a: float = -0.5) -> Value:
 
 
 @handles("ResizeBicubic")
-def _bicubic(op: Builder, node: Op, x: Value, size: Value) -> Value:
+def _bicubic(op: Builder, node: TfOp, x: Value, size: Value) -> Value:
     taps, modern = [], node.attrs["half_pixel_centers"]
     for old, new in _sizes(op, x, size):
         at = op.Unsqueeze(_positions(op, node, old, new, 0.5), [1])
@@ -158,7 +158,7 @@ _KERNELS: dict[str, tuple[float, Callable[[Builder, Value], Value]]] = {
 
 
 @handles("ScaleAndTranslate")
-def _scale(op: Builder, node: Op, x: Value, size: Value, scales: Value, shifts: Value) -> Value:
+def _scale(op: Builder, node: TfOp, x: Value, size: Value, scales: Value, shifts: Value) -> Value:
     radius, kernel = _KERNELS[node.attrs["kernel_type"]]
     taps = []
     for axis, (old, new) in enumerate(_sizes(op, x, size)):
@@ -182,7 +182,7 @@ def _scale(op: Builder, node: Op, x: Value, size: Value, scales: Value, shifts: 
 
 
 @handles("ResizeArea")
-def _area(op: Builder, node: Op, x: Value, size: Value) -> Value:
+def _area(op: Builder, node: TfOp, x: Value, size: Value) -> Value:
     if node.attrs["align_corners"]:
         raise NotImplementedError("it aligns corners")
     taps = []

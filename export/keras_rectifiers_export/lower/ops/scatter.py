@@ -5,10 +5,10 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph.builder import Builder
 from ...graph.values import dims, numpy_type, static_size
-from ..table import handles
+from ..registry import handles
 from .reductions import largest
 
 Value = ir.Value
@@ -40,18 +40,20 @@ def scatter(op: Builder, x: Value, indices: Value, updates: Value, reduction: st
     "TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin",
     widen=True,
 )
-def _scatter_into(op: Builder, node: Op, x: Value, indices: Value, updates: Value) -> Value:
+def _scatter_into(op: Builder, node: TfOp, x: Value, indices: Value, updates: Value) -> Value:
     updates = op.Neg(updates) if node.type == "TensorScatterSub" else updates
     return scatter(op, x, indices, updates, _REDUCTIONS[node.type.removeprefix("TensorScatter")])
 
 
 @handles("ScatterNd")
-def _scatter_new(op: Builder, node: Op, indices: Value, updates: Value, shape: Value) -> Value:
+def _scatter_new(op: Builder, node: TfOp, indices: Value, updates: Value, shape: Value) -> Value:
     return scatter(op, op.fill(0, numpy_type(updates), shape), indices, updates, "add")
 
 
 @handles("SparseToDense")
-def _to_dense(op: Builder, node: Op, at: Value, shape: Value, values: Value, blank: Value) -> Value:
+def _to_dense(
+    op: Builder, node: TfOp, at: Value, shape: Value, values: Value, blank: Value
+) -> Value:
     at = at if len(dims(at)) == 2 else op.reshape(at, op.Size(at), 1)
     values = op.Expand(values, op.Shape(at, end=1))
     return scatter(op, op.Expand(blank, op.vector(shape)), at, values, "none")
@@ -68,12 +70,12 @@ def _into_segments(op: Builder, kind: str, x: Value, ids: Value, count: Value) -
 
 
 @handles("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin")
-def _unsorted_segments(op: Builder, node: Op, x: Value, ids: Value, count: Value) -> Value:
+def _unsorted_segments(op: Builder, node: TfOp, x: Value, ids: Value, count: Value) -> Value:
     return _into_segments(op, node.type.removeprefix("UnsortedSegment"), x, ids, count)
 
 
 @handles("SegmentSum SegmentProd SegmentMax SegmentMin SegmentMean")
-def _segments(op: Builder, node: Op, x: Value, ids: Value, count: Value | None = None) -> Value:
+def _segments(op: Builder, node: TfOp, x: Value, ids: Value, count: Value | None = None) -> Value:
     """A segment that no id names is 0, or 1 for a product."""
     kind = node.type.removesuffix("WithNumSegments").partition("Segment")[2]
     count = op.Add(largest(op, op.cast(ids, "int64"), -1), 1) if count is None else count
@@ -92,12 +94,12 @@ def _segments(op: Builder, node: Op, x: Value, ids: Value, count: Value | None =
     "SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN SparseSegmentSumWithNumSegments "
     "SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments"
 )
-def _chosen_segments(op: Builder, node: Op, x: Value, rows: Value, *segments: Value) -> Value:
+def _chosen_segments(op: Builder, node: TfOp, x: Value, rows: Value, *segments: Value) -> Value:
     return _segments(op, node, op.Gather(x, rows), *segments)
 
 
 @handles("DynamicStitch ParallelDynamicStitch")
-def _stitch(op: Builder, node: Op, *inputs: Value) -> Value:
+def _stitch(op: Builder, node: TfOp, *inputs: Value) -> Value:
     indices, parts = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
     item = op.Shape(parts[0], start=len(dims(indices[0])))
     at = op.Concat(*(op.reshape(op.cast(i, "int64"), op.Size(i)) for i in indices), axis=0)
@@ -107,12 +109,12 @@ def _stitch(op: Builder, node: Op, *inputs: Value) -> Value:
 
 
 @handles("InvertPermutation")
-def _invert(op: Builder, node: Op, x: Value) -> Value:
+def _invert(op: Builder, node: TfOp, x: Value) -> Value:
     return op.ScatterElements(x, x, op.count(op.size(x, 0), x.dtype))
 
 
 @handles("DenseBincount Bincount")
-def _bincount(op: Builder, node: Op, x: Value, size: Value, weights: Value) -> Value:
+def _bincount(op: Builder, node: TfOp, x: Value, size: Value, weights: Value) -> Value:
     x, size = op.cast(x, "int64"), op.cast(size, "int64")
     binary = node.attrs.get("binary_output", False)
     if dims(weights) == (0,) or binary:

@@ -3,17 +3,17 @@
 import numpy as np
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph.builder import Builder
 from ...graph.values import dims, numpy_type
-from ..table import Unavailable, handles
+from ..registry import Unavailable, handles
 from .reductions import mean
 
 Value = ir.Value
 
 
 @handles("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
-def _batch_norm(op: Builder, node: Op, x: Value, *weights: Value) -> list[Value | Unavailable]:
+def _batch_norm(op: Builder, node: TfOp, x: Value, *weights: Value) -> list[Value | Unavailable]:
     """Keras 2's LayerNormalization is this op too, in training mode."""
     rank, dtype = len(dims(x)), x.dtype
     axis = 1 if node.attrs["data_format"].startswith("NC") else rank - 1
@@ -32,7 +32,7 @@ def _batch_norm(op: Builder, node: Op, x: Value, *weights: Value) -> list[Value 
 
 
 @handles("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
-def _cross_entropy(op: Builder, node: Op, logits: Value, labels: Value) -> list[Value]:
+def _cross_entropy(op: Builder, node: TfOp, logits: Value, labels: Value) -> list[Value]:
     logs = op.LogSoftmax(logits, axis=-1)
     if node.type.startswith("Sparse"):
         classes = op.Unsqueeze(op.cast(labels, "int64"), [1])
@@ -44,7 +44,7 @@ def _cross_entropy(op: Builder, node: Op, logits: Value, labels: Value) -> list[
 
 
 @handles("FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel")
-def _fake_quantize(op: Builder, node: Op, x: Value, *limits: Value) -> Value:
+def _fake_quantize(op: Builder, node: TfOp, x: Value, *limits: Value) -> Value:
     """The range is moved so that 0 is one of its steps. Halves round up."""
     low, high = limits or (op.value(np.float32(node.attrs[key])) for key in ("min", "max"))
     first, last = float(node.attrs["narrow_range"]), float(2 ** node.attrs["num_bits"] - 1)

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...aliases import Operand
+from ...capture.constants import table_of
+from ...capture.record import TfOp
 from ...graph import shapes
 from ...graph.builder import Builder, data_type
 from ...graph.values import constant, dims
-from ...inputs.domains import table_of
-from ..table import handles
+from ..registry import handles
 
 Value = ir.Value
 
@@ -36,7 +37,7 @@ def look_up(op: Builder, x: Value, keys: np.ndarray, values: np.ndarray, default
     return op.cast(y, values.dtype)
 
 
-def _decoded(item: Any) -> Any:
+def _decoded(item: Operand) -> Any:
     try:
         return item.decode() if isinstance(item, bytes) else item
     except UnicodeDecodeError as error:
@@ -44,7 +45,7 @@ def _decoded(item: Any) -> Any:
 
 
 @handles("LookupTableFindV2")
-def _find(op: Builder, node: Op, table: Any, x: Value, default: Value) -> Value:
+def _find(op: Builder, node: TfOp, table: Any, x: Value, default: Value) -> Value:
     fallback = constant(default)
     if node.inputs[0].value is None or fallback is None or fallback.size != 1:
         raise NotImplementedError("its table isn't fixed")
@@ -62,7 +63,7 @@ def equal(op: Builder, x: Value, y: Value) -> Value:
 
 
 @handles("StringLower StringUpper")
-def _change_case(op: Builder, node: Op, x: Value) -> Value:
+def _change_case(op: Builder, node: TfOp, x: Value) -> Value:
     if node.attrs["encoding"]:
         raise NotImplementedError("it changes the case of letters beyond ASCII")
     # The C locale is on every machine, and like TensorFlow it changes ASCII letters only.
@@ -73,19 +74,19 @@ def _change_case(op: Builder, node: Op, x: Value) -> Value:
 
 
 @handles("AsString")
-def _to_text(op: Builder, node: Op, x: Value) -> Value:
+def _to_text(op: Builder, node: TfOp, x: Value) -> Value:
     if not node.inputs[0].dtype.is_integer or node.attrs["width"] > 0:
         raise NotImplementedError("only integers can be written as text, and with no padding")
     return op.cast(x, object)
 
 
 @handles("StringToNumber")
-def _to_number(op: Builder, node: Op, x: Value) -> Value:
+def _to_number(op: Builder, node: TfOp, x: Value) -> Value:
     return op.cast(x, node.attrs["out_type"].as_numpy_dtype)
 
 
 @handles("StringJoin")
-def _join(op: Builder, node: Op, first: Value, *others: Value) -> Value:
+def _join(op: Builder, node: TfOp, first: Value, *others: Value) -> Value:
     op.require_opset(20)
     for other in others:
         first = op.StringConcat(op.StringConcat(first, np.array(node.attrs["separator"])), other)
@@ -131,7 +132,7 @@ def _literals(pattern: str) -> list[str] | None:
 
 
 @handles("StaticRegexReplace")
-def _regex_replace(op: Builder, node: Op, x: Value) -> Value:
+def _regex_replace(op: Builder, node: TfOp, x: Value) -> Value:
     olds, new = _literals(node.attrs["pattern"]), node.attrs["rewrite"]
     if olds is None or "\\" in new or not node.attrs["replace_global"]:
         raise NotImplementedError("only plain text or one class of characters can be replaced")

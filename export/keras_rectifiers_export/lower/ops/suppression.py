@@ -3,17 +3,17 @@
 import numpy as np
 import onnx_ir as ir
 
-from ...capture.record import Op
+from ...capture.record import TfOp
 from ...graph.builder import Builder
 from ...graph.values import scalar
-from ..table import handles
+from ..registry import handles
 from .scatter import scatter
 
 Value = ir.Value
 
 
 @handles("NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5")
-def _suppress(op: Builder, node: Op, boxes: Value, scores: Value, *limits: Value) -> list[Value]:
+def _suppress(op: Builder, node: TfOp, boxes: Value, scores: Value, *limits: Value) -> list[Value]:
     settings = [*limits, *map(op.value, (-np.inf, 0.0)[len(limits) - 2 :])]
     most, overlap, least, softness = settings
     if scalar(softness) != 0:
@@ -32,7 +32,7 @@ def _suppress(op: Builder, node: Op, boxes: Value, scores: Value, *limits: Value
 
 @handles("CombinedNonMaxSuppression")
 def _suppress_by_class(
-    op: Builder, node: Op, boxes: Value, scores: Value, *limits: Value
+    op: Builder, node: TfOp, boxes: Value, scores: Value, *limits: Value
 ) -> list[Value]:
     """Each class of each image is suppressed alone, and the image keeps its best boxes of all."""
     per_class, most = (op.cast(limit, "int64") for limit in limits[:2])

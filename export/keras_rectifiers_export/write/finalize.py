@@ -1,4 +1,4 @@
-"""The last step: the file's inputs and outputs, and an order and names that never vary."""
+"""Finalizing a graph: its inputs and outputs, and an order and names that never vary."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from .. import layer_map
 from ..graph import edit, marks, shapes
+from ..graph.annotations import graph_info, node_info
 from ..graph.builder import Builder
 from ..graph.values import bodies, constant, dims, made_by, operands
 from ..report import TensorInfo
@@ -35,7 +36,7 @@ def move_channels_first(model: ir.Model, inputs: Collection[int], outputs: Colle
 
 def describe_outputs(model: ir.Model, names: Sequence[str]) -> list[TensorInfo]:
     """With the name of an input's axis wherever an output is known to have its size."""
-    axes = model.graph.meta["axes"]
+    axes = graph_info(model.graph).axes
 
     def size(n: int | str) -> int | str | None:
         found = set(map(axes.get, shapes.alternatives(n)))
@@ -55,7 +56,8 @@ def finish(
     outputs: Sequence[TensorInfo],
     fingerprint: str,
     layer_paths: Sequence[str],
-) -> None:
+) -> dict[str, str]:
+    """Gives the layer of each node by the node's name, which is all that a saved file has."""
     for graph in model.graphs():
         _drop_output_copies(graph)
     guarded = enforce_equal_sizes(model.graph, inputs)
@@ -63,22 +65,23 @@ def finish(
     values = (*model.graph.inputs, *model.graph.outputs)
     interface = dict(zip(values, (*inputs, *outputs), strict=True))
     _name(model, {value: spec.name for value, spec in interface.items()}, layer_paths)
-    views = {
+    marked = {
         str(y.name): marks.of(y)
         for node in model.graph
         for y in node.outputs
         if y.name and marks.of(y)
     }
-    model.metadata_props[layer_map.KEY] = layer_map.dumps(fingerprint, views)
+    model.metadata_props[layer_map.KEY] = layer_map.dumps(fingerprint, marked)
     for value, spec in interface.items():
         value.shape = ir.Shape(spec.shape)
     if guarded:  # Runtimes can't infer this one, and need it for all that follows.
         guarded[1].type, guarded[1].shape = guarded[0].type, guarded[0].shape
     used = sorted({node.domain for node in model.graph.all_nodes()} - {""})
-    model.opset_imports.update({domain: _DOMAINS[domain] for domain in used})
+    model.opset_imports.update({domain: _DOMAINS.get(domain, 1) for domain in used})
     # onnx's default IR version can be newer than runtimes load.
     opset = onnx.helper.make_opsetid("", model.opset_imports[""])
     model.ir_version = onnx.helper.find_min_ir_version_for([opset])
+    return {str(n.name): node_info(n).layer or str(n.name) for n in model.graph.all_nodes()}
 
 
 def _drop_output_copies(graph: ir.Graph) -> None:
@@ -137,7 +140,7 @@ def _name(model: ir.Model, given: Mapping[ir.Value, str], layer_paths: Sequence[
                 value.shape = ir.Shape([n if isinstance(n, int) else None for n in value.shape])
     stored = _Constants()
     for number, node in enumerate(model.graph.all_nodes()):
-        layer = node.meta.get("layer")
+        layer = node_info(node).layer
         node.name = f"{layer}/{node.op_type}_{number}" if layer else f"{node.op_type}_{number}"
         for index, operand in enumerate(node.inputs):
             if operand is not None and operand.const_value is not None:
@@ -146,8 +149,8 @@ def _name(model: ir.Model, given: Mapping[ir.Value, str], layer_paths: Sequence[
                     value.name = free(f"{node.name}/constant")
                     model.graph.register_initializer(value)
         for value in node.outputs:
-            taps = [view.tap.split(":") for view in marks.of(value)]
-            owners = [layer_paths[int(tap[0])] for tap in taps if tap[1] == "output"]
+            taps = [mark.tap for mark in marks.of(value)]
+            owners = [layer_paths[tap.layer] for tap in taps if tap.kind == "output"]
             stem = (layer if layer in owners else owners[0]) if owners else f"{node.name}/output"
             # A recurrent op skips the work of an output that has no name.
             is_idle = node.op_type in _RECURRENT and not (value.uses() or value.is_graph_output())

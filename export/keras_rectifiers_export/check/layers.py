@@ -6,20 +6,20 @@ Exposing inner values changes what onnxruntime fuses, so this runs a copy of the
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
 
-from ..capture.record import Tap, Tensor, needed
+from ..aliases import TfTensor
+from ..capture.record import Tensor, needed
 from ..capture.replay import replay
-from ..layer_map import View
+from ..layer_map import Mark, Tap
 from . import compare
 from .cases import Case
 from .compare import Difference
-from .files import OnnxFile
 from .pairing import Pairing
 from .policy import Policy, is_float
+from .runners import OnnxFile
 
 
 class Copy:
@@ -49,12 +49,12 @@ class Layers:
     """The comparison of the values that a file says are its layers' outputs."""
 
     def __init__(
-        self, pairing: Pairing, views: Mapping[str, Sequence[View]], policy: Policy
+        self, pairing: Pairing, marked: Mapping[str, Sequence[Mark]], policy: Policy
     ) -> None:
         assert isinstance(pairing.file, OnnxFile)
         self._pairing, self._policy = pairing, policy
-        self._copy = Copy(pairing.file, list(views))
-        self._views = {v.tap: (name, v) for name in self._copy.names for v in views[name]}
+        self._copy = Copy(pairing.file, list(marked))
+        self._marked = {v.tap: (name, v) for name in self._copy.names for v in marked[name]}
         self.compared: set[int] = set()
 
     def __enter__(self) -> "Layers":
@@ -67,21 +67,21 @@ class Layers:
         values = self._pairing.guarded(self._copy.run, case.inputs)
         taps: dict[Tensor, Tap] = {}
         for tap, tensor in case.trace.taps.items():
-            if str(tap) in self._views:
+            if tap in self._marked:
                 taps.setdefault(tensor, tap)
                 self.compared |= {tap.layer} - {-1}
         differences: list[tuple[Tensor, Difference]] = []
 
-        def watch(tensor: Tensor, value: Any) -> None:
+        def watch(tensor: Tensor, value: TfTensor) -> None:
             if tensor in taps:
-                name, view = self._views[str(taps[tensor])]
-                expected, actual = view.pick(np.asarray(value)), values[name]
+                name, mark = self._marked[taps[tensor]]
+                expected, actual = mark.pick(np.asarray(value)), values[name]
                 allowed = compare.allowance(expected, self._policy)
                 if self._policy.is_explicit and is_float(expected):
                     scale = compare.magnitude(expected)
                     allowed += self._policy.explicit_allowance(expected.dtype.name, scale)
-                actual = view.arrange(actual, expected.shape)
-                difference = Difference(expected, actual, allowed, view.pick)
+                actual = mark.arrange(actual, expected.shape)
+                difference = Difference(expected, actual, allowed, mark.pick)
                 if is_float(expected):  # A NaN only has to be there by the outputs.
                     difference.keep(~np.isnan(difference.expected))
                 differences.append((tensor, difference))
@@ -105,7 +105,7 @@ def first_missing(pairing: Pairing, case: Case, policy: Policy) -> int | None:
     layers = {y: tap.layer for tap, y in taps if tap.kind == "output"}
     present, missing = [], []
 
-    def watch(tensor: Tensor, value: Any) -> None:
+    def watch(tensor: Tensor, value: TfTensor) -> None:
         if tensor in layers and tensor.dtype.is_floating:
             ours = np.sort(np.asarray(value), axis=None)
             allowed = policy.explicit_allowance(ours.dtype.name, compare.magnitude(ours))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.values import broadcasts_into, constant, operands, variables
+from ...graph.values import are_private, broadcasts_into, constant, operands, variables
 
 _MOST_NODES = 32  # No activation needs more, and the cap keeps the pass linear.
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -148,10 +148,8 @@ class Regions:
         """Each float32 x with y = formula(x), widest first. Nothing else may read a step."""
         for x in reversed(list(self._sources(y))):
             nodes = self._between(x, y)
-            # A form is only right to a rounding of 1 in its tail.
-            if nodes and nodes[-1].meta.get("magnified"):
-                continue
-            if nodes and x.dtype == y.dtype == ir.DataType.FLOAT and _is_closed(nodes, x):
+            is_float32 = x.dtype == y.dtype == ir.DataType.FLOAT
+            if nodes and is_float32 and _keeps_shape(nodes, x) and are_private(nodes, nodes[-1]):
                 yield x, _formula(nodes, x)
 
     def _between(self, x: ir.Value, y: ir.Value) -> list[ir.Node]:
@@ -178,16 +176,9 @@ def _is_scalar_op(node: ir.Node) -> bool:
     return all(array is None or array.size == 1 for array in arrays)
 
 
-def _is_closed(nodes: list[ir.Node], x: ir.Value) -> bool:
-    inside = set(nodes)
-    for node in nodes:
-        for array in map(constant, operands(node)):
-            if array is not None and not broadcasts_into(array, x):
-                return False
-    return all(
-        not node.outputs[0].is_graph_output() and inside.issuperset(node.outputs[0].consumers())
-        for node in nodes[:-1]
-    )
+def _keeps_shape(nodes: list[ir.Node], x: ir.Value) -> bool:
+    arrays = [constant(value) for node in nodes for value in operands(node)]
+    return all(array is None or broadcasts_into(array, x) for array in arrays)
 
 
 def _formula(nodes: list[ir.Node], x: ir.Value) -> Formula:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.values import constant, only_reader, operands
-from .quantization import rounded
+from .quantizer import rounded
 
 
 def channel_means(op_type: str, x: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""From a verified float32 file to an 8-bit one that meets its limit and spares few layers."""
+"""Searching for the fewest layers to keep in float32, so that an 8-bit file meets its limit."""
 
 import gc
 import math
@@ -15,24 +15,24 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from keras_rectifiers.data.reading import has_equal_rows
 
-from . import progress
-from .capture.model import Capture
-from .check import Policy, Reference, check, files, inside
-from .check.pairing import Pairing
-from .errors import ExportError, UsageError, gist
-from .inputs.samples import Sample
-from .optimize import quantization
-from .optimize.bias_correction import channel_means, correct_biases
-from .optimize.sensitivity import Switchboard
-from .report import Report
-from .write import onnx_file
+from .. import progress
+from ..check import Policy, Reference, check, layers, runners
+from ..check.pairing import Pairing
+from ..errors import ExportError, UsageError, gist
+from ..inputs.samples import Sample
+from ..inputs.subject import Subject
+from ..report import Report
+from ..write import onnx_file
+from . import quantizer
+from .bias_correction import channel_means, correct_biases
+from .sensitivity import Switchboard
 
 _MOST_CALIBRATION_ROWS = 512
 _MOST_PROBES = 16
 
 
-def require_a_sample(capture: Capture) -> None:
-    if capture.sample is None or not all(part.groups for part in _split(capture.sample)):
+def require_a_sample(subject: Subject) -> None:
+    if subject.sample is None or not all(part.groups for part in _split(subject.sample)):
         raise UsageError(
             'dtype="int8" needs a sample of real inputs (--sample on the command line), with at '
             "least two examples and best a few hundred: half set the ranges, and half judge "
@@ -58,19 +58,27 @@ def _split(sample: Sample) -> tuple[Sample, Sample]:
 
 
 def quantize(
-    reference: Reference, exact: Path, target: Path, policy: Policy, channels_first: Collection[str]
+    reference: Reference,
+    exact: Path,
+    target: Path,
+    policy: Policy,
+    channels_first: Collection[str],
+    layer_of: Mapping[str, str],
 ) -> Report:
-    """Write `target`. The report fails if no choice of layers meets the limit."""
-    calibration, held_out = _split(reference.capture.sample or Sample([]))
+    """Write `target`. The report fails if no choice of layers meets the limit.
+
+    `layer_of` has the layer of each node of `exact`, by the node's name.
+    """
+    calibration, held_out = _split(reference.subject.sample or Sample([]))
     cases = list(reference.sample_cases(held_out))
-    original = files.OnnxFile(exact)
+    original = runners.OnnxFile(exact)
     pairing = Pairing(reference, original, channels_first)
     graph = original.read().graph
-    is_static, nodes = quantization.candidates(graph)
+    is_static, nodes = quantizer.candidates(graph)
     feeds = [
         pairing.feed(inputs) for group in calibration.groups for inputs in reference.batches(group)
     ]
-    weighted = {quantization.layer_of(n) for n in nodes if n.op_type in quantization.WITH_WEIGHTS}
+    weighted = {layer_of[n.name] for n in nodes if n.op_type in quantizer.WITH_WEIGHTS}
     if not weighted:
         raise ExportError(
             "The model has no Dense, convolution or Embedding weights that onnxruntime could "
@@ -80,13 +88,13 @@ def quantize(
     spared: list[str] = []
     harm: dict[str, float] = {}
     while True:
-        chosen = [node for node in nodes if quantization.layer_of(node) not in spared]
-        chosen = quantization.with_followers(graph, chosen) if is_static else chosen
+        chosen = [node for node in nodes if layer_of[node.name] not in spared]
+        chosen = quantizer.with_followers(graph, chosen) if is_static else chosen
         _write(exact, target, chosen, means, feeds if is_static else None, original.metadata)
-        report = check(reference, target, policy, channels_first, cases)
+        report = check(reference, target, policy, channels_first, cases).report
         if report.passed or not report.output_errors:
             break
-        harm = harm or _harm(original, nodes, is_static, _probe(feeds[0], pairing))
+        harm = harm or _harm(original, nodes, layer_of, is_static, _probe(feeds[0], pairing))
         ranked = sorted(set(harm).difference(spared), key=lambda name: (-harm[name], name))
         ranked.remove(next(name for name in reversed(ranked) if name in weighted))  # One stays.
         if not ranked:
@@ -107,7 +115,7 @@ def quantize(
     if report.passed:
         feed = pairing.feed(cases[0].inputs)
         report.size, report.float32_size = (_size(path) for path in (target, exact))
-        report.seconds, report.float32_seconds = _times([files.OnnxFile(target), original], feed)
+        report.seconds, report.float32_seconds = _times([runners.OnnxFile(target), original], feed)
     original.release()
     gc.collect()  # Graphs are cycles that keep their weights mapped, and Windows can't move those.
     return report
@@ -122,10 +130,10 @@ def _probe(feed: Mapping[str, np.ndarray], pairing: Pairing) -> dict[str, np.nda
 
 
 def _input_means(
-    exact: files.OnnxFile, nodes: Sequence[onnx.NodeProto], feeds: Sequence[quantization.Feed]
+    exact: runners.OnnxFile, nodes: Sequence[onnx.NodeProto], feeds: Sequence[quantizer.Feed]
 ) -> dict[str, np.ndarray]:
     products = [node for node in nodes if node.op_type in ("Conv", "MatMul")]
-    copy, found = inside.Copy(exact, [node.input[0] for node in products]), []
+    copy, found = layers.Copy(exact, [node.input[0] for node in products]), []
     for feed in feeds:
         values = {**feed, **copy.run(feed)}
         found.append([channel_means(node.op_type, values[node.input[0]]) for node in products])
@@ -137,7 +145,7 @@ def _write(
     target: Path,
     nodes: Sequence[onnx.NodeProto],
     means: Mapping[str, np.ndarray],
-    feeds: Sequence[quantization.Feed] | None,
+    feeds: Sequence[quantizer.Feed] | None,
     metadata: Mapping[str, str],
 ) -> None:
     corrected, draft = target.with_name("corrected.onnx"), target.with_name("quantized.onnx")
@@ -148,13 +156,13 @@ def _write(
     draft.with_name(f"{draft.name}.data").unlink(missing_ok=True)  # It would be appended to.
     try:
         with progress.quiet_libraries():
-            quantization.quantize(corrected, draft, nodes, feeds)
+            quantizer.quantize(corrected, draft, nodes, feeds)
     except Exception as error:
         raise ExportError(
             f'onnxruntime can\'t quantize the model: {gist(error)} Leave out dtype="int8".'
         ) from error
     model = ir.external_data.load_to_model(ir.load(draft))
-    quantization.shield_float_layers(model)
+    quantizer.shield_float_layers(model)
     model.metadata_props.clear()
     used = {node.domain for node in model.graph.all_nodes()}
     for domain in set(model.opset_imports) - used:
@@ -163,14 +171,17 @@ def _write(
 
 
 def _harm(
-    exact: files.OnnxFile,
+    exact: runners.OnnxFile,
     nodes: Sequence[onnx.NodeProto],
+    layer_of: Mapping[str, str],
     is_static: bool,
     feed: Mapping[str, np.ndarray],
 ) -> dict[str, float]:
     """By layer: the squared relative error that the outputs get when it alone is quantized."""
     model = exact.read()
-    board = Switchboard(model, {node.name for node in nodes}, is_static, exact.path.parent)
+    board = Switchboard(
+        model, {n.name: layer_of[n.name] for n in nodes}, is_static, exact.path.parent
+    )
     # Labels hardly move on a few rows, so then the last quantized layer is compared.
     names = [y.name for y in exact.outputs if "float" in y.dtype] or [nodes[-1].output[0]]
     listed = {y.name for y in model.graph.output}
@@ -196,7 +207,7 @@ def _size(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *map(path.with_name, data)))
 
 
-def _times(both: Sequence[files.OnnxFile], feed: dict[str, np.ndarray]) -> list[float]:
+def _times(both: Sequence[runners.OnnxFile], feed: dict[str, np.ndarray]) -> list[float]:
     """Median seconds for one batch. The files take turns, so that drift hits them alike."""
     times: list[list[float]] = [[] for _ in both]
     options = onnxruntime.SessionOptions()

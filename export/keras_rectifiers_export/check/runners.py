@@ -104,15 +104,16 @@ class OnnxFile:
         return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
     def _explain(self, error: Exception) -> Finding:
-        missing = re.search(r"implementation for (\w+)\(\d+\) node with name '(.*)'", str(error))
+        missing = re.search(r"implementation for (\w+)\(", str(error))
+        layer = blamed_layer(error)
+        where = f" in the layer {layer!r}" if layer else ""
         if missing is None:
-            where = blamed_layer(error)
-            return Finding(f"The file doesn't load in onnxruntime{where}: {gist(error)}")
-        layer = missing[2].rpartition("/")[0]
-        place = f" (in the layer {layer!r})" if layer else ""
+            message = f"The file doesn't load in onnxruntime{where}: {gist(error)}"
+            return Finding(message, layer=layer)
         return Finding(
-            f"onnxruntime can't run {missing[1]} on this type of tensor{place}.",
+            f"onnxruntime can't run {missing[1]} on this type of tensor{where}.",
             'Export with dtype="float32".' if self.dtype != "float32" else None,
+            layer=layer,
         )
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
@@ -161,10 +162,10 @@ def _round_every_float16(model: onnx.ModelProto) -> None:
     model.graph.node.extend(copies)
 
 
-def blamed_layer(error: Exception) -> str:
-    """The layer of the node that one of onnxruntime's errors names, as a phrase."""
+def blamed_layer(error: Exception) -> str | None:
+    """The layer of the node that one of onnxruntime's errors names."""
     found = re.findall(r"(?:Name:\s?'?|[Nn]ode \(|name ')([^'()]+)/[A-Z]\w*_\d+", str(error))
-    return f" in the layer {found[-1]!r}" if found else ""
+    return found[-1] if found else None
 
 
 class SavedModel:

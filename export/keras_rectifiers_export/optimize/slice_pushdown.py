@@ -1,4 +1,4 @@
-"""Moving a slice such as x[:, 0] up through the steps that work on each position alone."""
+"""Slice pushdown: moving x[:, 0] before the steps that work on each position alone."""
 
 from collections import Counter
 
@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ..graph import edit, marks, shapes
 from ..graph.builder import END, Builder
+from ..graph.passes import Run
 from ..graph.values import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -23,7 +24,7 @@ Cut = tuple[int, int, int]  # axis, start, stop
 _WORTH_SAVING = {"LayerNormalization", "MatMul"}
 
 
-def compute_only_what_is_read(model: ir.Model) -> Counter[str]:
+def push_down_slices(model: ir.Model, run: Run) -> Counter[str]:
     """Plan backwards which nodes are only read through one slice, then shrink them forwards."""
     wanted: dict[ir.Node, Cut] = {}
     asks: dict[ir.Node, list[Cut | None]] = {}
@@ -113,13 +114,12 @@ def _input_axes(node: ir.Node, cut: Cut) -> list[int | None] | None:
 def _shrunk(
     node: ir.Node, cut: Cut, asks: list[Cut | None], smaller: dict[ir.Value, ir.Value]
 ) -> ir.Value:
-    op, y = Builder.before(node), node.outputs[0]
-    op.tags = dict(node.meta)
+    op, y = Builder.before(node).remaking(node), node.outputs[0]
 
     def piece(x: ir.Value, ask: Cut | None) -> ir.Value:
         if ask is None or x in smaller:
             return smaller.get(x, x)
-        with op.tagging(one_position=ask[1:] in ((0, 1), (-1, END))):
+        with op.annotating(one_position=ask[1:] in ((0, 1), (-1, END))):
             return op.cut(x, *ask)
 
     inputs = [piece(x, ask) for x, ask in zip(operands(node), asks, strict=True)]

@@ -29,7 +29,7 @@ def enforce_equal_sizes(
     shape = op.Shape(x)
     for name, found in shared.items():
         # onnxruntime's error quotes the name of the node.
-        with op.tagging(layer=f"every input must have the same {name}"):
+        with op.annotating(layer=f"every input must have the same {name}"):
             first, *others = (op.Shape(value, start=axis, end=axis + 1) for value, axis in found)
             gaps = op.Abs(op.Sub(op.Concat(*others, axis=0), first))
             shape = op.Add(shape, op.Gather([0], op.reduce("Sum", gaps, [0])))

@@ -1,7 +1,7 @@
 """A float32 model in which any one layer can be made to round as it would in 8 bits."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +9,31 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .quantization import WITH_WEIGHTS, layer_of, rounded
+from .quantizer import WITH_WEIGHTS, rounded
 
 
 class Switchboard:
     """Changes `model` in place. Each layer's rounding is multiplied by an input that is 0 or 1."""
 
     def __init__(
-        self, model: onnx.ModelProto, names: Collection[str], is_static: bool, folder: Path
+        self, model: onnx.ModelProto, layer_of: Mapping[str, str], is_static: bool, folder: Path
     ) -> None:
         graph, self._folder = model.graph, folder
         stored = {tensor.name: tensor for tensor in graph.initializer}
         self._weights: dict[str, dict[str, tuple[str, onnx.TensorProto]]] = defaultdict(dict)
         self.layers = list(
-            dict.fromkeys(layer_of(node) for node in graph.node if node.name in names)
+            dict.fromkeys(layer_of[node.name] for node in graph.node if node.name in layer_of)
         )
         # The quantizer merges a ReLU into the range of the op before it.
         rectified = {node.input[0] for node in graph.node if node.op_type in ("Clip", "Relu")}
         nodes: list[onnx.NodeProto] = []
         for node in graph.node:
             copy, after = onnx.NodeProto.FromString(node.SerializeToString()), []
-            if node.name in names:
-                switch = _switch(layer_of(node))
+            if node.name in layer_of:
+                switch = _switch(layer_of[node.name])
                 if node.op_type in WITH_WEIGHTS:
                     name = node.input[node.op_type != "Gather"]
-                    self._weights[layer_of(node)][name] = (node.op_type, stored[name])
+                    self._weights[layer_of[node.name]][name] = (node.op_type, stored[name])
                 if node.op_type in ("Conv", "MatMul"):
                     copy.input[0] = f"{node.name}/rounded"
                     nodes += _rounding(node.input[0], copy.input[0], switch)

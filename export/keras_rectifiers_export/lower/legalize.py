@@ -1,7 +1,8 @@
-"""Writing out the ops that ONNX lacks, or that onnxruntime lacks or computes too coarsely."""
+"""Legalization: spelling out the ops that ONNX or onnxruntime lacks, or computes too coarsely."""
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,27 +10,33 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph import edit
+from ..graph.annotations import node_info
 from ..graph.builder import Builder
+from ..graph.passes import Run
 from ..graph.values import live_nodes, operands
+from . import quirks
 
 Value = ir.Value
 
 
-def spell_out(model: ir.Model, cpu: bool) -> None:
+def spell_out(model: ir.Model, run: Run) -> Counter[str]:
+    done: Counter[str] = Counter()
     for node in live_nodes(model, "Erf", *_ALWAYS, *_IN_FLOAT64):
         x = operands(node)[0]
         formula = _ALWAYS.get(node.op_type)
         if x.dtype == ir.DataType.DOUBLE:
             formula = formula or _IN_FLOAT64.get(node.op_type)
         if node.op_type == "Sigmoid" and (
-            node.meta.get("magnified") or (cpu and node.meta.get("exposed"))
+            node_info(node).magnified or (run.cpu and node_info(node).exposed)
         ):
             formula = _sigmoid
-        if node.op_type == "Erf" and not node.meta.get("in_gelu"):
-            formula = _erf
+        if node.op_type == "Erf" and not node_info(node).in_fusion:
+            formula = quirks.erf
         if formula is not None:
             settings = {key: attribute.value for key, attribute in node.attributes.items()}
             edit.replace(node.outputs[0], formula(Builder.before(node), x, **settings))
+            done["ops spelled out"] += 1
+    return done
 
 
 def _sigmoid(op: Builder, x: Value) -> Value:
@@ -48,11 +55,6 @@ def _log1p(op: Builder, x: Value) -> Value:
     log = op.Log(u)
     corrected = op.Where(op.Less(x, 1), op.Mul(log, op.Div(x, op.Sub(u, 1))), log)
     return op.Where(op.Equal(u, 1), x, corrected)
-
-
-def _erf(op: Builder, x: Value) -> Value:
-    # onnxruntime 1.23's gives a number for NaN. Clipping to 0 keeps NaN, and nothing else.
-    return op.Add(op.Erf(x), op.Clip(x, 0, 0))
 
 
 def _erfc(op: Builder, x: Value) -> Value:
@@ -83,13 +85,11 @@ def _elu(op: Builder, x: Value, alpha: float = 1.0) -> Value:
 
 _ALWAYS: dict[str, Callable[..., Value]] = {"Erfc": _erfc, "Expm1": _expm1, "Log1p": _log1p}
 _IN_FLOAT64: dict[str, Callable[..., Value]] = {
-    # onnxruntime has no such kernel before 1.29.
-    "Cos": lambda op, x: op.Sub(1, op.Mul(op.Pow(op.Sin(op.Mul(x, 0.5)), 2), 2)),
+    "Cos": quirks.float64_cos,
     "Elu": _elu,
     "LeakyRelu": lambda op, x, alpha: op.Add(op.Max(x, 0), op.Mul(op.Min(x, 0), alpha)),
     "Selu": lambda op, x: op.Mul(_elu(op, x, 1.6732632423543772), 1.0507009873554805),
-    # onnxruntime 1.23 fuses x·Sigmoid(x) into an op that has no float64 kernel.
-    "Sigmoid": lambda op, x: op.Div(1, op.Add(op.Exp(op.Neg(x)), 1)),
+    "Sigmoid": quirks.float64_sigmoid,
     "Softplus": lambda op, x: op.Add(op.Max(x, 0), _log1p(op, op.Exp(op.Neg(op.Abs(x))))),
     "Softsign": lambda op, x: op.Div(x, op.Add(op.Abs(x), 1)),
 }

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from ..capture.record import STAND_IN
 
-# Called as `handler(op, node, *inputs)` with a Builder, the record's Op and ONNX values. It gives
+# Called as `handler(op, node, *inputs)` with a Builder, the record's TfOp and ONNX values. It gives
 # a value or a list of them, and raises NotImplementedError, with the reason, for what it can't do.
 Handler = Callable[..., Any]
 Function = TypeVar("Function", bound=Handler)

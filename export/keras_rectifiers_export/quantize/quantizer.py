@@ -20,10 +20,6 @@ _MERGES = ("Add", "Concat")
 _FOLLOWERS = ("Clip", "MaxPool", "Relu")
 
 
-def layer_of(node: onnx.NodeProto) -> str:
-    return node.name.rpartition("/")[0] or node.name
-
-
 def rounded(op_type: str, weights: np.ndarray) -> np.ndarray:
     """The weights as the quantizer will leave them: from −64 to 64 steps, by output channel."""
     axes = {"Conv": tuple(range(1, weights.ndim)), "MatMul": 0, "Gather": None}[op_type]

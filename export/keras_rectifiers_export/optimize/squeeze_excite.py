@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ..graph import edit, marks
 from ..graph.builder import Builder
+from ..graph.passes import Run
 from ..graph.values import (
     ELEMENTWISE,
     RESHAPES,
@@ -22,9 +23,9 @@ from ..graph.values import (
 _MOST_STEPS = 24
 
 
-def keep_gates_blocked(model: ir.Model) -> Counter[str]:
+def keep_gates_blocked(model: ir.Model, run: Run) -> Counter[str]:
     done: Counter[str] = Counter()
-    for node in live_nodes(model, "Mul"):
+    for node in live_nodes(model, "Mul") if run.cpu else ():
         for gate in variables(node):
             is_gate = rank(gate) == 4 and dims(gate)[2:] == (1, 1) and made_by(gate, *RESHAPES)
             if is_gate and (steps := _steps_since_pooling(gate)):
@@ -71,7 +72,7 @@ def _on_images(op: Builder, steps: list[ir.Node], gate: ir.Value) -> ir.Value:
 
     for node in steps:
         x, y = image(operands(node)[0]), node.outputs[0]
-        op.tags = dict(node.meta)
+        op.remaking(node)
         if node.op_type in RESHAPES:
             images[y] = x
         elif node.op_type == "MatMul":
@@ -79,7 +80,7 @@ def _on_images(op: Builder, steps: list[ir.Node], gate: ir.Value) -> ir.Value:
         else:
             inputs = list(map(image, operands(node)))
             images[y] = op.node(node.op_type, inputs, dict(node.attributes))[0]
-        views = [dataclasses.replace(view, perm=(), reshaped=True) for view in marks.of(y)]
+        marked = [dataclasses.replace(mark, perm=(), reshaped=True) for mark in marks.of(y)]
         marks.forget(y)
-        marks.of(images[y]).extend(views)
+        marks.of(images[y]).extend(marked)
     return images[gate]

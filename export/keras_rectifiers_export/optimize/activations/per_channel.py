@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..graph import edit
-from ..graph.builder import Builder
-from ..graph.values import broadcasts_into, constant, live_nodes, match, variables
-from . import activation_forms
-from .layout import takes_a_scale
+from ...graph import edit
+from ...graph.builder import Builder
+from ...graph.passes import Run
+from ...graph.values import are_private, broadcasts_into, constant, live_nodes, match, variables
+from ..blocked_layout import takes_a_scale
+from . import forms
 
 _RELU, _LEAK = ("Relu", "x"), ("Mul", "c", "x")
 # Each spelling, and the sign that turns its constant into the slope.
@@ -33,8 +34,8 @@ _JUMP_RELU = [
 ]
 
 
-def rewrite_per_channel(model: ir.Model, cpu: bool, keep_thresholds: bool) -> Counter[str]:
-    """`keep_thresholds` leaves JumpReLU as a comparison, which the float16 pass looks for."""
+def rewrite_per_channel(model: ir.Model, run: Run) -> Counter[str]:
+    keep_thresholds = run.dtype == "float16"  # That pass looks for JumpReLU's comparison.
     done: Counter[str] = Counter()
     rules: list[tuple[str, list[Any], Callable[..., ir.Value | None]]] = [
         ("prelu", _PRELU, _prelu),
@@ -50,28 +51,26 @@ def rewrite_per_channel(model: ir.Model, cpu: bool, keep_thresholds: bool) -> Co
                 x, array = found["x"], constant(found["c"])
                 if array is None or array.dtype != np.float32 or array.size == 1:
                     continue  # With one value it is an ordinary activation.
-                fits = broadcasts_into(array, x) and np.isfinite(array).all() and _is_closed(y, x)
-                if fits and (new := rewrite(Builder.before(node), x, array, option, cpu)):
+                fits = broadcasts_into(array, x) and np.isfinite(array).all()
+                fits = fits and are_private(_steps(node, x), node)
+                if fits and (new := rewrite(Builder.before(node), x, array, option, run.cpu)):
                     edit.replace(y, new)
                     done[kind] += 1
     return done
 
 
-def _is_closed(y: ir.Value, x: ir.Value) -> bool:
-    """Whether nothing else reads the steps between x and y."""
-    values = [y]
-    for value in values:
-        node = value.producer()
-        values += [v for v in (variables(node) if node else ()) if v is not x]
-    nodes = {value.producer() for value in values}
-    return all(not v.is_graph_output() and nodes.issuperset(v.consumers()) for v in values[1:])
+def _steps(last: ir.Node, x: ir.Value) -> list[ir.Node]:
+    nodes = [last]
+    for node in nodes:
+        nodes += [maker for v in variables(node) if v is not x and (maker := v.producer())]
+    return nodes
 
 
 def _prelu(op: Builder, x: ir.Value, array: np.ndarray, sign: int, cpu: bool) -> ir.Value:
     slope = sign * array
     if not cpu:
         return op.PRelu(x, slope)
-    if (blocked := activation_forms.blocked_leak(op, x, slope)) is not None:
+    if (blocked := forms.blocked_leak(op, x, slope)) is not None:
         return blocked
     if slope.max() <= 1 and slope.min() > 0:
         return op.Max(x, op.Mul(x, slope))
@@ -85,11 +84,7 @@ def _jump(
         return None
     if cpu and takes_a_scale(x):  # Both factors fold, and x has been rounded there anyway.
         unit = op.Mul(x, 1 / theta)
-        jumped = (
-            activation_forms.step(op, unit, 1.0)
-            if keeps_nan
-            else op.ThresholdedRelu(unit, alpha=1.0)
-        )
+        jumped = forms.step(op, unit, 1.0) if keeps_nan else op.ThresholdedRelu(unit, alpha=1.0)
         return op.Mul(jumped, theta)
     # Above a positive threshold, x − θ is at least x/2²⁵, so the minimum is exactly x.
     return op.Relu(op.Min(x, op.Mul(op.Sub(x, theta), 2.0**26))) if keeps_nan else None

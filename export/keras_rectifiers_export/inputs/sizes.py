@@ -11,34 +11,31 @@ import numpy as np
 
 from keras_rectifiers.data.reading import has_equal_rows
 
-from ..capture.model import Capture, needs_a_sample
-from ..capture.record import LOOPS, Op
+from ..aliases import TfTensor
+from ..capture.record import LOOPS, TfOp
 from ..capture.replay import ENDLESS, Rejected, replay, run_op
-from ..capture.trace import Trace, place
+from ..capture.trace import Trace, ours, place
 from ..errors import ExportError
 from ..report import TensorInfo
-from . import axes, size_branches
+from . import axes, size_branches, size_watch
 from .axes import BATCH, Sizes
+from .size_watch import Place, Use
+from .subject import Subject, needs_a_sample
 
 MODEST_WORK = 2**23  # A count of values, which take 32 MB in float32.
 _MOST_TURNS = 10_000
 _MOST_ROWS = 12
-_WINDOWED: tuple[str, ...] = (
-    "Conv",
-    "Depthwise",
-    "AvgPool",
-    "MaxPool",
-    "ExtractImage",
-    "Resize",
-    "ScaleAnd",
+_WINDOWED = tuple(
+    "Conv Depthwise AvgPool MaxPool ExtractImage Resize ScaleAnd FFT IFFT IRFFT RFFT".split()
 )
-_WINDOWED += ("FFT", "IFFT", "IRFFT", "RFFT")
 
 
-def run(trace: Trace, inputs: Sequence[np.ndarray], is_made_up: bool = True) -> list[np.ndarray]:
+def run_record(
+    trace: Trace, inputs: Sequence[np.ndarray], is_made_up: bool = True
+) -> list[np.ndarray]:
     """The record's outputs. Raises `Rejected` for inputs that Keras has no answer to."""
 
-    def step(op: Op, tensors: Sequence[Any]) -> Sequence[Any]:
+    def step(op: TfOp, tensors: Sequence[TfTensor]) -> Sequence[Any]:
         # On an image or a signal that is too small, TensorFlow gives nothing, or nonsense.
         if not is_made_up or not op.type.startswith(_WINDOWED):
             return run_op(op, tensors)
@@ -54,7 +51,7 @@ def peak_of(trace: Trace, inputs: Sequence[np.ndarray]) -> int:
     """The number of values in the largest tensor of a run. In a loop only a run shows that."""
     sizes = [trace.peak]
 
-    def step(op: Op, tensors: Sequence[Any]) -> Sequence[Any]:
+    def step(op: TfOp, tensors: Sequence[TfTensor]) -> Sequence[Any]:
         results = run_op(op, tensors)
         sizes.extend(y.shape.num_elements() or 0 for y in results if op.outputs[0] in varying)
         return results
@@ -66,7 +63,7 @@ def peak_of(trace: Trace, inputs: Sequence[np.ndarray]) -> int:
     return max(sizes)
 
 
-def _has_empty(tensors: Sequence[Any]) -> bool:
+def _has_empty(tensors: Sequence[TfTensor]) -> bool:
     return any(0 in x.shape[1:] for x in tensors)
 
 
@@ -75,7 +72,7 @@ def most_turns(inputs: Sequence[np.ndarray]) -> int:
     return _MOST_TURNS + 4 * max(max(x.shape) for x in inputs)
 
 
-class Interface:
+class InputSizes:
     """The model's inputs as its file has them.
 
     Attributes:
@@ -84,16 +81,16 @@ class Interface:
         shares_rows: Whether all inputs have the same first axis.
     """
 
-    def __init__(self, capture: Capture) -> None:
-        self.capture, self._specs = capture, capture.signature.inputs
-        groups = capture.sample.groups if capture.sample else []
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self._specs = subject, subject.signature.inputs
+        groups = subject.sample.groups if subject.sample else []
         self._seen = [axes.sizes_of(self._specs, [x.shape for x in arrays]) for arrays in groups]
         self._rejection: Rejected | None = None
         self._from_sample = False
         accepted = self._accepted()
         attempt = functools.partial(self._attempt, any_size=True)
         equal = axes.equal_groups(self._specs, accepted, self._seen, attempt)
-        self.inputs = axes.named(self._specs, equal, capture.source.is_channels_first)
+        self.inputs = axes.named(self._specs, equal, subject.source.is_channels_first)
         self.shares_rows = len({spec.shape[0] for spec in self.inputs}) == 1
         self.sizes = axes.sizes_of(self.inputs, axes.shapes(self._specs, accepted))
         if not self.shares_rows:
@@ -114,24 +111,24 @@ class Interface:
         raise needs_a_sample(self._rejection)
 
     def _candidates(self) -> Iterator[dict[str, int]]:
-        if self.capture.sample is None:
+        if self.subject.sample is None:
             yield from axes.small_sizes(self._specs)
             return
         own = {name: size or 2 for name, size in self._seen[0].items()}
         one_row = own | dict.fromkeys(axes.first_axes(self._specs), 1)
         with contextlib.suppress(Rejected):
-            if self.capture.trace_at(axes.shapes(self._specs, one_row)).peak > MODEST_WORK // 4:
+            if self.subject.traces.at(axes.shapes(self._specs, one_row)).peak > MODEST_WORK // 4:
                 small = axes.small_sizes(self._specs)
                 yield from (s for s in small if all(s[n] <= size for n, size in one_row.items()))
         yield one_row
-        if has_equal_rows(self.capture.sample.groups[0]):
+        if has_equal_rows(self.subject.sample.groups[0]):
             yield own | dict.fromkeys(axes.first_axes(self._specs), 2)
         yield own
 
     def _with_rows_apart(self, sizes: dict[str, int]) -> dict[str, int]:
         """Several rows for each input, and not the same number, if the model allows it."""
         with contextlib.suppress(Rejected):
-            work = self.capture.trace_at(axes.shapes(self.inputs, sizes)).work
+            work = self.subject.traces.at(axes.shapes(self.inputs, sizes)).work
             rows = min(max(MODEST_WORK // (work or 1), 2), _MOST_ROWS)
             firsts = enumerate(axes.first_axes(self.inputs))
             apart = sizes | {name: max(rows + n % 3, sizes[name]) for n, name in firsts}
@@ -150,8 +147,8 @@ class Interface:
     def _plain_inputs(self, sizes: Sizes) -> list[np.ndarray]:
         """Zeros and a word, which any table has, or the sample's values if Keras wants those."""
         pairs = list(zip(self._specs, axes.shapes(self._specs, sizes), strict=True))
-        if self._from_sample and self.capture.sample:
-            arrays = zip(self.capture.sample.groups[0], pairs, strict=True)
+        if self._from_sample and self.subject.sample:
+            arrays = zip(self.subject.sample.groups[0], pairs, strict=True)
             return [as_input(np.resize(x[: shape[0]], shape), spec) for x, (spec, shape) in arrays]
         return [
             np.full(shape, "a", object) if spec.dtype == "string" else np.zeros(shape, spec.dtype)
@@ -161,15 +158,15 @@ class Interface:
     @functools.cached_property
     def _general(self) -> Trace | None:
         with contextlib.suppress(ExportError):  # `verify` also takes models that need known sizes.
-            return self.capture.trace()
+            return self.subject.traces.for_any_size()
         return None
 
     def _attempt(self, sizes: Sizes, any_size: bool = False) -> float:
         shapes = axes.shapes(self._specs, sizes)
         try:
-            trace = (self._general if any_size else None) or self.capture.trace_at(shapes)
+            trace = (self._general if any_size else None) or self.subject.traces.at(shapes)
             if len(sizes) > 1 or any_size:  # A lone batch axis needs no trial run.
-                run(trace, self._plain_inputs(sizes))
+                run_record(trace, self._plain_inputs(sizes))
         except Rejected as error:
             self._rejection = error
             return error.position
@@ -186,9 +183,9 @@ class Interface:
         for options in ([base], others) if any(None in spec.shape for spec in outputs) else ():
             for sizes in options:
                 with contextlib.suppress(Rejected):
-                    trace = self.capture.trace_at(axes.shapes(self.inputs, sizes))
+                    trace = self.subject.traces.at(axes.shapes(self.inputs, sizes))
                     if sizes is not others[0] or trace.peak <= MODEST_WORK:
-                        results = run(trace, self._plain_inputs(self._untied(sizes)))
+                        results = run_record(trace, self._plain_inputs(self._untied(sizes)))
                         runs.append((sizes, [y.shape for y in results]))
                         break
 
@@ -197,7 +194,7 @@ class Interface:
                 seen = {(sizes[candidate], shapes[index][axis]) for sizes, shapes in runs}
                 if len(seen) == 2 and all(given == got for given, got in seen):
                     return candidate
-            first = self.capture.source.is_channels_first
+            first = self.subject.source.is_channels_first
             return f"{outputs[index].name}_{axes.word_for(axis, len(outputs[index].shape), first)}"
 
         return [
@@ -207,11 +204,21 @@ class Interface:
             for i, spec in enumerate(outputs)
         ]
 
+    def _size_uses(self, shapes: axes.Shapes) -> tuple[dict[Place, Use], bool]:
+        """What the model's own code does with sizes at these shapes, and whether it takes them."""
+        traces = self.subject.traces
+        running = traces.tracer.running
+        with size_watch.uses(lambda: running[-1] if running else None) as found:
+            with contextlib.suppress(Exception), traces.traceable({}) as predict:
+                ours(predict).get_concrete_function(*traces.specs_at(shapes))
+                return found, True
+            return found, False
+
     def turning_points(self) -> list[size_branches.Point]:
         """Sizes on each side of every comparison that the model's own code makes with a size."""
-        if not self.capture.source.has_own_code:
+        if not self.subject.source.has_own_code:
             return []
-        at_shapes = functools.cache(self.capture.size_uses)
+        at_shapes = functools.cache(self._size_uses)
         base = {name: max(size, 2) for name, size in self.sizes.items()}
         base = base if at_shapes(axes.shapes(self.inputs, base))[1] else self.sizes
         return size_branches.turning_points(

@@ -1,0 +1,9 @@
+"""Names for what the untyped libraries hand us."""
+
+from typing import Any
+
+Layer = Any  # Of Keras 3 or Keras 2. In a functional model, also an op.
+Model = Any  # Of Keras 3 or Keras 2, or a loaded SavedModel.
+TfTensor = Any  # Eager or symbolic.
+DType = Any  # NumPy's, TensorFlow's or ONNX's, or a name.
+Operand = Any  # What a Builder takes: an ONNX value, an array, a number or a list of them.

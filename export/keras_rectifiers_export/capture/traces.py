@@ -1,0 +1,95 @@
+"""The records of one model: for any size, and for given shapes."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_rectifiers.data.specs import listed
+
+from ..errors import ExportError, gist
+from ..report import TensorInfo
+from . import any_size
+from .replay import Rejected
+from .sources import Source
+from .trace import Rules, Trace, Tracer, place
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Traces:
+    """`pack` nests a flat list of inputs as the model takes them. `raw` ones need preprocessing."""
+
+    def __init__(
+        self, source: Source, inputs: Sequence[TensorInfo], pack: Callable[[Any], Any], raw: bool
+    ) -> None:
+        self._source, self._inputs, self._pack = source, inputs, pack
+        self.tracer = Tracer(source, raw)
+        self._made: dict[Shapes | None, Trace] = {}
+
+    def for_any_size(self, rules: Rules | None = None) -> Trace:
+        """The model for every size that its inputs allow."""
+        if rules is None and None in self._made:
+            return self._made[None]
+        try:
+            trace = self._trace(
+                list(map(tensor_spec, self._inputs)), {**any_size.RULES, **(rules or {})}
+            )
+        except Rejected as error:
+            why = gist(error)
+            if isinstance(error.__cause__, tf.errors.OperatorNotAllowedInGraphError):
+                why = "its Python code branches on, or loops over, an unknown size or value."
+            raise ExportError(
+                f"Keras can't trace {place(self.tracer.failed_in)} for "
+                f"{listed(self._inputs)}: {why} If the model needs fixed sizes, "
+                "pass them in input_signature (--input on the command line)."
+            ) from error.__cause__
+        return self._made.setdefault(None, trace) if rules is None else trace
+
+    def at(self, shapes: Shapes, widen: bool = True) -> Trace:
+        """The model as `predict` traces it for a first batch of these shapes. May be `Rejected`."""
+        if not widen:
+            return self._trace(self.specs_at(shapes), {}, widen=False)
+        if shapes not in self._made:
+            self._made[shapes] = self._trace(self.specs_at(shapes), {})
+        return self._made[shapes]
+
+    def specs_at(self, shapes: Shapes) -> list[tf.TensorSpec]:
+        pairs = zip(self._inputs, shapes, strict=True)
+        return [tensor_spec(dataclasses.replace(spec, shape=shape)) for spec, shape in pairs]
+
+    @property
+    def written(self) -> list[tf.Variable]:
+        """The variables that the model writes to in any trace so far."""
+        return list({id(v): v for trace in self._made.values() for v in trace.written}.values())
+
+    def _trace(self, specs: Sequence[tf.TensorSpec], rules: Rules, widen: bool = True) -> Trace:
+        try:
+            return self.tracer.trace(specs, self._pack, rules, widen)
+        except ExportError:
+            raise
+        except Exception as error:  # A model may refuse an input in any way it likes.
+            raise Rejected(error) from error
+
+    @contextlib.contextmanager
+    def traceable(self, rules: Rules = any_size.RULES) -> Iterator[Any]:
+        """Yield the model as a function of flat symbolic inputs, which reads no seed."""
+        model, seeds = self._source.model, []
+        if isinstance(model, keras.Model):
+            weights = set(map(id, model.weights))
+            seeds = [variable for variable in model.variables if id(variable) not in weights]
+
+        def predict(*inputs: Any) -> Any:
+            state = [(seed, tf.zeros(seed.shape, seed.dtype)) for seed in seeds]
+            with keras.StatelessScope(state, collect_losses=True):
+                return self.tracer.predict(self._pack(inputs))
+
+        with self.tracer.altered(rules):
+            yield predict
+
+
+def tensor_spec(spec: TensorInfo, name: str | None = None) -> tf.TensorSpec:
+    return tf.TensorSpec([n if isinstance(n, int) else None for n in spec.shape], spec.dtype, name)

@@ -1,0 +1,38 @@
+"""What is to be exported: a model, the inputs that it takes, and the user's sample of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..aliases import Model
+from ..capture.sources import Source, source_of
+from ..capture.trace import LOCK, Trace
+from ..capture.traces import Traces
+from ..errors import UsageError, gist
+from .samples import Sample
+from .signature import Signature, output_names, resolve
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Inputs and outputs are flat lists everywhere, in the signature's order."""
+
+    source: Source
+    signature: Signature
+    sample: Sample | None
+    traces: Traces
+
+    @classmethod
+    def of(cls, model: Model, sample: Any = None, input_signature: Any = None) -> "Subject":
+        with LOCK:
+            source = source_of(model)
+            signature, fitted = resolve(source, sample, input_signature)
+        traces = Traces(source, signature.inputs, signature.pack, signature.raw)
+        return cls(source, signature, fitted, traces)
+
+    def output_names(self, trace: Trace) -> list[str]:
+        return output_names(self.source, trace.structure, self.signature)
+
+
+def needs_a_sample(rejection: BaseException | None) -> UsageError:
+    why = f" ({gist(rejection)})" if rejection else ""
+    return UsageError(f"Give a sample: Keras can't run this model on generated inputs{why}.")

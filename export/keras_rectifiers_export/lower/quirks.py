@@ -1,0 +1,204 @@
+"""What differs between releases of onnxruntime, and the ways around their faults.
+
+The sections go by the last release that needs them. When the oldest release that we support is
+past one, delete it.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph import edit, shapes
+from ..graph.builder import Builder
+from ..graph.passes import Run
+from ..graph.values import (
+    bodies,
+    constant,
+    dims,
+    live_nodes,
+    made_by,
+    numpy_type,
+    operands,
+    permutation,
+    scalar,
+)
+
+Value = ir.Value
+
+_OLDEST = (1, 17)
+# The newest opset of each release.
+_OPSETS = {
+    20: _OLDEST,
+    21: (1, 18),
+    22: (1, 21),
+    23: (1, 23),
+    25: (1, 24),
+    26: (1, 25),
+    28: (1, 32),
+}
+_NARROW = "int8 int16 uint8 uint16 uint32 uint64"
+# Kernels that came after the oldest release: ops, the dtypes of their first input, and the release.
+_LATER_KERNELS = [
+    ("ArgMax ArgMin ReduceMean", "int64", (1, 20)),
+    ("ReduceProd", "float64", (1, 20)),
+    ("Add Div Equal Greater GreaterOrEqual Less LessOrEqual Mul Sub", _NARROW, (1, 21)),
+    ("Neg", "int16", (1, 21)),
+    ("Max Min", "int8 uint8", (1, 24)),
+    ("TopK", "int8 int16 uint8", (1, 26)),
+]
+_FIRST_RELEASE = {
+    (op_type, dtype): release
+    for op_types, dtypes, release in _LATER_KERNELS
+    for op_type in op_types.split()
+    for dtype in dtypes.split()
+}
+
+
+def oldest_runtime(model: ir.Model) -> str:
+    """Call it while the graph's values still have their types."""
+    opset = model.opset_imports[""]
+    needs = [_OPSETS[min(newest for newest in _OPSETS if newest >= opset)]]
+    for node in model.graph.all_nodes():
+        if (x := next(iter(node.inputs), None)) is not None and x.dtype is not None:
+            needs.append(_FIRST_RELEASE.get((node.op_type, x.dtype.numpy().name), _OLDEST))
+    return "{}.{}".format(*max(needs))
+
+
+# Every release
+
+
+def nan_or_zero(op: Builder, x: Value) -> Value:
+    """NaN where x is, and else 0. Adding it restores a NaN that a kernel has dropped."""
+    return op.Clip(x, 0, 0)
+
+
+def recurrent_op(
+    op: Builder, op_type: str, inputs: list[Any], settings: dict[str, Any], count: int
+) -> list[Value]:
+    """The op's outputs. onnxruntime's LSTM and GRU abort the process on an empty input.
+
+    So an empty batch gets a row of zeros, and no steps at all are an error, as they are in Keras.
+    """
+    x = inputs[0]
+    if op_type == "RNN" or all(isinstance(n, int) and n for n in dims(x)):
+        return op.node(op_type, inputs, settings, count)
+    length, rows, _ = op.sizes(x)
+    no_steps = op.cast(op.Equal(length, 0), "int64")
+    spare = op.Gather([1, 0], op.Add(op.Min(rows, 1), op.Mul(no_steps, 2)))
+
+    def padded(value: Value) -> Value:
+        is_lengths = len(dims(value)) == 1
+        widths = (0, spare) if is_lengths else (0, 0, 0, 0, spare, 0)
+        result = op.Pad(value, op.vector(*widths))
+        shapes.refine(result, [None] if is_lengths else [dims(value)[0], None, dims(value)[2]])
+        return result
+
+    by_row = [0, *(index for index in range(4, len(inputs)) if inputs[index] is not None)]
+    inputs = [padded(value) if index in by_row else value for index, value in enumerate(inputs)]
+    results = []
+    for y in op.node(op_type, inputs, settings, count):
+        results.append(op.cut(y, len(dims(y)) - 2, 0, rows))
+        shapes.refine(results[-1], [*dims(y)[:-2], dims(x)[1], dims(y)[-1]])
+    return results
+
+
+# Up to 1.28
+
+
+def float64_cos(op: Builder, x: Value) -> Value:
+    return op.Sub(1, op.Mul(op.Pow(op.Sin(op.Mul(x, 0.5)), 2), 2))
+
+
+# Up to 1.23
+
+NEEDS_A_STEP = ("RNN",)  # For a row that is all padding, it reads stray memory.
+_BOUNDED = ("GRU", "InstanceNormalization", "LSTM", "Shape", "Sigmoid", "Softmax", "Tanh")
+
+
+def erf(op: Builder, x: Value) -> Value:
+    """The op gives a number for NaN."""
+    return op.Add(op.Erf(x), nan_or_zero(op, x))
+
+
+def float64_sigmoid(op: Builder, x: Value) -> Value:
+    """x·Sigmoid(x) would be fused into an op that has no float64 kernel."""
+    return op.Div(1, op.Add(op.Exp(op.Neg(x)), 1))
+
+
+def extreme(op: Builder, kind: str, x: Value, y: Value | int) -> Value:
+    """Max or Min, which misread the low half of an int64."""
+    if x.dtype != ir.DataType.INT64:
+        return op.node(kind, [x, y])[0]
+    return op.Where(op.Greater(x, y) if kind == "Max" else op.Less(x, y), x, y)
+
+
+def integer_sign(op: Builder, x: Value) -> Value:
+    """The op reads only the low half of an int64."""
+    return op.Sub(op.cast(op.Greater(x, 0), x.dtype), op.cast(op.Less(x, 0), x.dtype))
+
+
+def reduce_int64(op: Builder, is_max: bool, x: Value, axes: list[int], keep: bool) -> Value:
+    """ReduceMax or ReduceMin, which misread the low half of an int64."""
+    for axis in axes:
+        x = led_by(op, -(2**63) if is_max else 2**63 - 1, x, axis)
+        x, _ = op.node("TopK", [x, [1]], {"axis": axis, "largest": int(is_max)}, 2)
+    return x if keep else op.Squeeze(x, axes)
+
+
+def led_by(op: Builder, neutral: int, x: Value, axis: int) -> Value:
+    """x with one more element at the start of an axis, which is the result if it has no others."""
+    sizes = op.sizes(x)
+    start = op.fill(neutral, numpy_type(x), *sizes[:axis], 1, *sizes[axis + 1 :])
+    return op.Concat(start, x, axis=axis)
+
+
+def centre_raw_inputs(model: ir.Model, run: Run) -> Counter[str]:
+    """Take one of its own values off each row that may still have an input's large mean.
+
+    LayerNormalization computes the variance as E[x²] − E[x]², which loses every digit for a
+    mean of 3000 and a spread of 1.
+    """
+    done: Counter[str] = Counter()
+    raw = {x for graph in model.graphs() for x in graph.inputs}
+    for node in live_nodes(model):
+        inputs = operands(node)[:1] if node.op_type in ("Gather", "GatherND") else operands(node)
+        if raw.isdisjoint(inputs) and not bodies(node):
+            continue
+        if node.op_type == "LayerNormalization":
+            op, x = Builder.before(node), inputs[0]
+            axes = list(range(node.attributes.get_int("axis") or -1, 0))
+            first = op.Slice(x, [0] * len(axes), [1] * len(axes), axes)
+            edit.set_input(node, 0, op.Sub(x, first))
+            done["inputs centred"] += 1
+        elif node.op_type not in _BOUNDED:
+            raw.update(y for y in node.outputs if y.dtype != ir.DataType.BOOL)
+    return done
+
+
+def shield_padding(model: ir.Model, run: Run) -> Counter[str]:
+    """Zero padding is folded into the next op even where that is wrong. One of −0 is left alone."""
+    done: Counter[str] = Counter()
+    for node, pad, widths in zero_paddings(model):
+        padded = operands(node)[0]
+        op, zero = Builder.before(padded.producer()), Builder.value(-0.0, numpy_type(padded))
+        edit.replace(padded, op.Pad(op.cast(operands(pad)[0], padded.dtype), widths, zero))
+        done["paddings shielded"] += 1
+    return done
+
+
+def zero_paddings(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Node, np.ndarray]]:
+    """Each convolution or pooling that follows a Pad with zeros, with that Pad and its widths."""
+    for node in live_nodes(model, "Conv", "MaxPool", "AveragePool"):
+        transpose = made_by(node.inputs[0], "Transpose")
+        if transpose and (pad := made_by(transpose.inputs[0], "Pad")):  # Padded channels-last.
+            op, perm = Builder.before(transpose), permutation(transpose)
+            order = op.Gather(pad.inputs[1], perm + [axis + len(perm) for axis in perm])
+            moved = op.Pad(op.transpose(operands(pad)[0], perm), order, *pad.inputs[2:])
+            edit.replace(transpose.outputs[0], moved)
+        pad = made_by((made_by(node.inputs[0], "Cast") or node).inputs[0], "Pad")
+        is_zero = pad is not None and (len(pad.inputs) < 3 or scalar(pad.inputs[2]) == 0)
+        if pad is not None and is_zero and (widths := constant(pad.inputs[1])) is not None:
+            yield node, pad, widths

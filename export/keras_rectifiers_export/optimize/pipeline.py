@@ -1,0 +1,97 @@
+"""The passes over a graph, in their order. Each is an identity, and keeps the layers' marks."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ..graph import edit
+from ..graph.passes import Pass, Run
+from ..lower import legalize, quirks
+from .activations.per_channel import rewrite_per_channel
+from .activations.rewrite import rewrite_activations
+from .attention import add_masks
+from .first_convolution import read_photos_in_place
+from .folding import fold_affine
+from .norms import keep_residuals_apart, recognize_norms
+from .padding import fold_padding
+from .precision import narrow_to_float32, to_float16
+from .simplify import simplify
+from .slice_pushdown import push_down_slices
+from .squeeze_excite import keep_gates_blocked
+from .transposes import cancel_transposes
+
+
+class Step(NamedTuple):
+    """A file is only right with every required step. The others make it faster."""
+
+    name: str
+    rewrite: Callable[[ir.Model, Run], Counter[str]]
+    is_required: bool = False
+    is_reported: bool = True
+
+
+def _required(name: str, rewrite: Callable[[ir.Model, Run], Counter[str]]) -> Step:
+    return Step(name, rewrite, is_required=True, is_reported=False)
+
+
+STEPS = (
+    # First, since most patterns below are only matched in float32.
+    _required("float32", narrow_to_float32),
+    # The patterns are written for a graph without copies and needless reshapes.
+    Step("simplify", simplify, is_reported=False),
+    # While the channels are still last, where a norm's axes are the trailing ones.
+    Step("norms", recognize_norms),
+    # Before all that looks for an op's neighbours, which a Transpose would hide.
+    Step("transposes", cancel_transposes),
+    Step("simplify after transposes", simplify, is_reported=False),
+    # Before the pushdown, which would cut the mask's pattern apart.
+    Step("attention masks", add_masks),
+    Step("slice pushdown", push_down_slices),
+    # Before legalization, which spells out the Erfc and Expm1 that a formula is known by.
+    Step("activations", rewrite_activations),
+    Step("activations per channel", rewrite_per_channel),
+    _required("legalize", legalize.spell_out),
+    # After the activations, whose forms leave a scale and a shift to fold.
+    Step("scales and shifts", fold_affine),
+    Step("padding", fold_padding),
+    # onnxruntime would wrongly fold the paddings that we have left.
+    _required("unfolded padding", quirks.shield_padding),
+    # These two change the shapes of kernels, so they follow all that folds into a kernel.
+    Step("squeeze and excite", keep_gates_blocked),
+    Step("first convolution", read_photos_in_place),
+    # After the norms are known, and too late for its Sub to be folded away.
+    _required("norms of raw inputs", quirks.centre_raw_inputs),
+    # Only now may formulas share steps, as an activation that does can't be recognized.
+    Step(
+        "simplify at the end", functools.partial(simplify, share_formulas=True), is_reported=False
+    ),
+    # Last, since their Casts and Sums would hide every pattern.
+    _required("float16", to_float16),
+    Step("residuals", keep_residuals_apart, is_reported=False),
+)
+OPTIONAL = [step.name for step in STEPS if not step.is_required]
+
+
+class PassFailed(Exception):
+    """An optional pass raised an error, which is this one's cause."""
+
+
+def optimize(model: ir.Model, run: Run, without: Collection[str] = ()) -> dict[str, int]:
+    """Rewrite `model` in place, and give the counts for the report."""
+    reported: Counter[str] = Counter()
+    for step in STEPS:
+        if not step.is_required and (run.optimize_for == "none" or step.name in without):
+            continue
+        try:
+            Pass(step.name, step.rewrite, run)(model)
+        except Exception as error:
+            if step.is_required:
+                raise
+            raise PassFailed(step.name) from error
+        if step.is_reported:
+            reported += run.changes[step.name]
+    edit.remove_unused(model)
+    return dict(sorted(reported.items()))

@@ -1,0 +1,1 @@
+"""From a verified float32 file to an 8-bit one."""
