@@ -15,6 +15,16 @@ OLD_KERAS = keras.version().startswith("3.15")
 tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="needs the TensorFlow backend")
 
 
+def skip_without_channels_first():
+    """On a CPU, older TensorFlow has those convolutions only where it uses oneDNN."""
+    try:
+        ops.conv(ops.ones((1, 1, 1, 1)), ops.ones((1, 1, 1, 1)), data_format="channels_first")
+    except Exception as error:
+        if "only supports the NHWC" not in str(error):
+            raise
+        pytest.skip("Keras itself can't run this here")
+
+
 def value_and_gradients(function, *arrays, mode="eager", upstream=1.0):
     """NumPy arrays: function(*arrays), then the gradient of its sum for each array."""
     tensors = [ops.convert_to_tensor(array, array.dtype.name) for array in arrays]

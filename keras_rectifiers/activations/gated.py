@@ -81,7 +81,8 @@ class Gated(keras.layers.Layer):
     def _is_repeatable(self) -> bool:
         """Whether running the activation again gives the same, and does nothing else."""
         activation = self.activation
-        return type(activation) in _REPEATABLE and not vars(activation).get("l0")
+        is_stock = type(activation) in _REPEATABLE and "call" not in vars(activation)
+        return is_stock and not vars(activation).get("l0")
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         if len(input_shape) and isinstance(input_shape[0], list | tuple):

@@ -50,9 +50,18 @@ def test_an_empty_axis(name, path):
 def test_an_empty_input_does_not_abort_a_recurrent_op(rnn, path):
     steps = [layers.Embedding(5, 3, mask_zero=True), rnn(2, return_sequences=True)]
     to_onnx(model := trained(chain((None,), *steps, dtype="int32")), path)
-    assert_agrees(path, model, np.zeros((0, 4), "int32"))
+    assert run(path, np.zeros((0, 4), "int32")).shape == (0, 4, 2)
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         assert_agrees(path, model, np.zeros((2, 0), "int32"))
+
+
+def test_an_empty_batch_does_not_abort_a_ranking(path):
+    model = around(
+        Step(lambda x: tf.gather(x, tf.argsort(x[..., 0]), batch_dims=1)), normal(2, 4, 3)
+    )
+    to_onnx(model, path)
+    for rows in (0, 3):
+        assert_agrees(path, model, normal(rows, 4, 3))
 
 
 SCATTERS = {

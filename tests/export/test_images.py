@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
+from backends import skip_without_channels_first
 from exporting import Step, around, assert_agrees, chain, normal, ops_in, run, trained
 from keras_rectifiers_export import to_onnx, verify
 
@@ -78,6 +79,7 @@ def test_the_same_as_bare_ops(path):
 
 @pytest.mark.parametrize("rank", [1, 2])
 def test_channels_first_layers(rank, path):
+    skip_without_channels_first()
     first = {"data_format": "channels_first"}
     steps = [getattr(layers, f"{k}Conv{rank}D")(4, 3, **first) for k in ("", "Separable")]
     steps += [getattr(layers, f"DepthwiseConv{rank}D")(3, depth_multiplier=2, **first)]

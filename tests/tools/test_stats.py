@@ -6,7 +6,7 @@ import scipy.sparse
 from keras import layers, ops
 
 import keras_rectifiers as kr
-from backends import BACKEND, tensorflow_only
+from backends import BACKEND, skip_without_channels_first, tensorflow_only
 from blocks import SPELLINGS, FeedForward
 from reference import ROWS
 
@@ -109,6 +109,7 @@ def test_nothing_to_measure(model, data, message):
 @pytest.mark.parametrize("after", [[], [layers.Dropout(0.5)], [layers.BatchNormalization(axis=1)]])
 @pytest.mark.parametrize("inline", [False, True])
 def test_the_units_of_a_channels_first_convolution(inline, after):
+    skip_without_channels_first()
     convolution = layers.Conv2D(
         4, 1, data_format="channels_first", activation="relu" * inline or None
     )

@@ -135,6 +135,26 @@ def extreme(op: Builder, kind: str, x: Value, y: Value | int) -> Value:
     return op.Where(op.Greater(x, y) if kind == "Max" else op.Less(x, y), x, y)
 
 
+def top_k(
+    op: Builder, x: Value, k: Value | list[int], axis: int, largest: bool = True
+) -> list[Value]:
+    """The values and their places. With no rows, the op divides by 0 and kills the process."""
+    count, axis = len(dims(x)), axis % len(dims(x))
+    settings = {"axis": axis, "largest": int(largest)}
+    doubtful = [a for a in range(axis) if not op.is_positive(x, a)]
+    if not doubtful:
+        return op.node("TopK", [x, k], settings, 2)
+    sizes = op.sizes(x)
+    spare = [op.cast(op.Equal(sizes[a], 0), "int64") if a in doubtful else 0 for a in range(count)]
+    padded = op.Pad(x, op.vector([0] * count, *spare))
+    shapes.refine(padded, [None if a in doubtful else n for a, n in enumerate(dims(x))])
+    stops, results = op.vector(*(sizes[a] for a in doubtful)), []
+    for y in op.node("TopK", [padded, k], settings, 2):
+        results.append(op.Slice(y, [0] * len(doubtful), stops, doubtful))
+        shapes.refine(results[-1], [*dims(x)[:axis], dims(y)[axis], *dims(x)[axis + 1 :]])
+    return results
+
+
 def integer_sign(op: Builder, x: Value) -> Value:
     """The op reads only the low half of an int64."""
     return op.Sub(op.cast(op.Greater(x, 0), x.dtype), op.cast(op.Less(x, 0), x.dtype))
@@ -144,7 +164,7 @@ def reduce_int64(op: Builder, is_max: bool, x: Value, axes: list[int], keep: boo
     """ReduceMax or ReduceMin, which misread the low half of an int64."""
     for axis in axes:
         x = led_by(op, -(2**63) if is_max else 2**63 - 1, x, axis)
-        x, _ = op.node("TopK", [x, [1]], {"axis": axis, "largest": int(is_max)}, 2)
+        x, _ = top_k(op, x, [1], axis, is_max)
     return x if keep else op.Squeeze(x, axes)
 
 

@@ -190,7 +190,7 @@ def _emit(
         x = restored.output  # In a stack, NaN is added back once at the end.
     if mask is not None:
         real = op.cast(mask, "int32")
-        _, order = op.node("TopK", [real, op.Shape(mask, start=1)], {"axis": 1}, 2)
+        _, order = quirks.top_k(op, real, op.Shape(mask, start=1), 1)
         x, lengths = _pick(op, x, order), op.reduce("Sum", real, [1])
     first = [
         op.Concat(*(op.Unsqueeze(s, [0]) for s in state[index :: way.states]), axis=0)
