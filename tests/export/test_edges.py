@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
-from exporting import Step, around, assert_agrees, chain, normal, trained
+from exporting import Step, around, assert_agrees, chain, normal, run, trained
 from keras_rectifiers_export import ExportError, to_onnx
 
 REDUCTIONS = "sum mean prod max min var logsumexp any all cumsum cumprod softmax"
