@@ -1,13 +1,28 @@
 """Computing the tensors of a record that depend on no input."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from ..aliases import TfTensor
 from .record import Tensor, TfOp
 from .replay import run_op
+
+
+def can_fold(op: TfOp) -> bool:
+    """Whether it is one kernel of TensorFlow's own."""
+    return not op.bodies and "PyFunc" not in op.type and hasattr(tf.raw_ops, op.type)
+
+
+def fold(op: TfOp, inputs: Sequence[TfTensor]) -> Sequence[TfTensor] | None:
+    """Its outputs for constant inputs. None if it fails, as in a branch that is never taken."""
+    try:
+        with tf.init_scope(), tf.device("CPU"):
+            return run_op(op, inputs)
+    except tf.errors.OpError:
+        return None
 
 
 class Constants:
@@ -19,8 +34,7 @@ class Constants:
             self.note(op)
 
     def note(self, op: TfOp) -> None:
-        is_pure = not op.bodies and not op.schema.is_stateful and "PyFunc" not in op.type
-        if is_pure and hasattr(tf.raw_ops, op.type) and all(map(self.knows, op.inputs)):
+        if can_fold(op) and not op.schema.is_stateful and all(map(self.knows, op.inputs)):
             self._makers.update(dict.fromkeys(op.outputs, op))
 
     def knows(self, tensor: Tensor) -> bool:
@@ -35,10 +49,8 @@ class Constants:
             if missing := [x for x in op.inputs if x.value is None and x not in values]:
                 waiting += missing
                 continue
-            try:
-                with tf.init_scope(), tf.device("CPU"):
-                    results = run_op(op, [values.get(x, x.value) for x in op.inputs])
-            except tf.errors.OpError:  # It is in a branch that is never taken.
+            results = fold(op, [values.get(x, x.value) for x in op.inputs])
+            if results is None:
                 return None
             values.update(zip(op.outputs, results, strict=True))
             waiting.pop()

@@ -1,6 +1,5 @@
 """Going through a record op by op, and collecting whatever blocks its conversion."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
+from ..capture.constants import can_fold, fold
 from ..capture.record import LOOPS, Graph, Tensor, TfOp
-from ..capture.replay import run_op
 from ..errors import ExportError
 from ..findings import Unconvertible
 from ..graph import shapes
@@ -83,9 +82,8 @@ class Lowering:
 
     def _fold(self, node: TfOp, inputs: list[Any]) -> list[Any] | None:
         """What depends on constants alone is computed now, by TensorFlow's own kernel."""
-        if node.bodies or "PyFunc" in node.type or node.type.startswith("TensorList"):
-            return None
-        if not hasattr(tf.raw_ops, node.type) or node.type in ("Identity", "Reshape", "Transpose"):
+        is_view = node.type in ("Identity", "Reshape", "Transpose")  # The builder needs no copy.
+        if not can_fold(node) or is_view or node.type.startswith("TensorList"):
             return None
         arrays = [x if tf.is_tensor(x) else _array(x) for x in inputs]
         if any(x is None or is_quantized(x) for x in arrays):
@@ -95,9 +93,8 @@ class Lowering:
             return None
         pairs = zip(node.inputs, arrays, strict=True)
         tensors = [x.value if x.value is not None else tf.convert_to_tensor(a) for x, a in pairs]
-        with contextlib.suppress(tf.errors.OpError), tf.device("CPU"):  # A branch never taken.
-            return list(map(_from_tensorflow, run_op(node, tensors)))
-        return None
+        results = fold(node, tensors)
+        return None if results is None else list(map(_from_tensorflow, results))
 
     def _convert(self, op: Builder, node: TfOp, inputs: list[Any]) -> Sequence[Any]:
         if node.type in self._own:
