@@ -52,8 +52,8 @@ class OnnxExport:
             )
         self._subject, self._opset, self._conversions = subject, opset, conversions
         self._optimize_for, self._dtype, self._metadata = optimize_for, dtype, metadata
-        self._rules = {**rules_for(subject.source), **own.for_layers(conversions)}
-        self._trace = subject.traces.for_any_size(self._rules)
+        rules = {**rules_for(subject.source), **own.for_layers(conversions)}
+        self._trace = subject.traces.for_any_size(rules)
         self.sizes = InputSizes(subject)
         self._unused: ir.Model | None = self._lowered()
         self.layer_of: dict[str, str] = {}

@@ -29,18 +29,19 @@ def children(layer: Layer, operations: bool = False) -> list[Layer]:
     if operations and isinstance(layer, keras.Function):
         held = [*layer.operations, *held]
     if not (isinstance(layer, keras.Model) and is_from_keras(layer)):
-        held += _layers_in(keras_private.without_twin(layer))
+        held += layers_in(keras_private.without_twin(layer), keras.layers.Layer)
     unique = {id(child): child for child in held if child is not layer}
     return [child for child in unique.values() if not isinstance(child, keras.layers.InputLayer)]
 
 
-def _layers_in(value: object) -> Iterator[Layer]:
-    if isinstance(value, keras.layers.Layer):
+def layers_in(value: object, base: type) -> Iterator[Layer]:
+    """The layers of the class `base` in a nest of dicts, lists and tuples."""
+    if isinstance(value, base):
         yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             if not isinstance(item, str | int):  # A vocabulary can be long.
-                yield from _layers_in(item)
+                yield from layers_in(item, base)
 
 
 def walk(model: Layer, operations: bool = False) -> dict[str, Layer]:

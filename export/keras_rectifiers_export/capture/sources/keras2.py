@@ -1,7 +1,7 @@
 """A Keras 2 model, as tf-keras runs it, as the source of an export."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, final
 
 import tensorflow as tf
@@ -53,7 +53,8 @@ class Keras2(Source):
     def children(self, layer: Layer) -> list[Layer]:
         listed = layer.layers if isinstance(layer, tf_keras.Model) else []
         left_out = (tf_keras.layers.InputLayer, tf_keras.metrics.Metric)
-        return [x for x in (*listed, *_layers_in(vars(layer))) if not isinstance(x, left_out)]
+        held = inspection.layers_in(vars(layer), tf_keras.layers.Layer)
+        return [x for x in (*listed, *held) if not isinstance(x, left_out)]
 
     def changes(self, widen: bool) -> Iterator[Change]:
         for layer in self.layers.values():
@@ -74,11 +75,3 @@ def _described(tensor: Any) -> TensorInfo:
             "padded Input."
         )
     return TensorInfo(tensor.node.layer.name, tuple(tensor.shape), tensor.dtype.name)
-
-
-def _layers_in(value: object) -> Iterator[Layer]:
-    if isinstance(value, tf_keras.layers.Layer):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _layers_in(item)
