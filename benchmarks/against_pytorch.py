@@ -24,8 +24,8 @@ def torch_feed(twins: Twins, size: tuple[int, ...]) -> Feed:
 
 def export_both(twins: Twins, folder: Path) -> dict[str, Path]:
     files = {side: folder / f"{side}.onnx" for side in ("ours", "torch")}
-    to_onnx(twins.keras_model(), files["ours"], progress=False)
-    example = torch_feed(twins, (2, 8)[: len(twins.sizes[0])])
+    to_onnx(twins.keras_model(), files["ours"], optimize_for=twins.optimize_for, progress=False)
+    example = torch_feed(twins, (2, 8, 8)[: len(twins.sizes[0])])
     axes = dict(enumerate(("batch", "length")[: len(twins.sizes[0])]))
     module = twins.torch_model().eval()
     # torch.export fixes the length of a recurrent layer, and the older exporter doesn't.
@@ -44,6 +44,11 @@ def export_both(twins: Twins, folder: Path) -> dict[str, Path]:
     return files
 
 
+def describe(size: tuple[int, ...]) -> str:
+    real = f", {size[2]} real" if size[2:] and size[2] < size[1] else ""
+    return "×".join(map(str, size[:2])) + real
+
+
 def compare(name: str, folder: Path) -> list[list[object]]:
     twins = TWINS[name]
     files = export_both(twins, folder)
@@ -57,9 +62,7 @@ def compare(name: str, folder: Path) -> list[list[object]]:
         one, two = (time_files(jobs, threads) for threads in (1, 2))
         noise = max(abs(times["again"] / times["torch"] - 1) for times in (one, two))
         ratios = [times["ours"] / times["torch"] for times in (one, two)]
-        rows.append(
-            [name, "×".join(map(str, size)), f"{1e3 * one['ours']:.3g}", *ratios, f"{noise:.0%}"]
-        )
+        rows.append([name, describe(size), f"{1e3 * one['ours']:.3g}", *ratios, f"{noise:.0%}"])
     return rows
 
 

@@ -25,6 +25,7 @@ class Twins:
     inputs: Callable[..., dict[str, np.ndarray]]
     sizes: list[tuple[int, ...]]
     is_image: bool = False
+    optimize_for: str = "cpu"
 
 
 def ids(batch: int, length: int) -> dict[str, np.ndarray]:
@@ -39,6 +40,25 @@ def features(batch: int, length: int) -> dict[str, np.ndarray]:
 def tokens(batch: int, length: int) -> dict[str, np.ndarray]:
     (words,) = ids(batch, length).values()
     return {"token_ids": words, "padding_mask": np.ones_like(words), "segment_ids": 0 * words}
+
+
+def padded_tokens(batch: int, length: int, real: int) -> dict[str, np.ndarray]:
+    """Each row has `real` tokens before its padding."""
+    return _cut_to(tokens(batch, length), np.full(batch, real))
+
+
+def sentences(batch: int, length: int) -> dict[str, np.ndarray]:
+    """Lengths that are log-normal around a third of the longest, which is `length`."""
+    lengths = np.random.default_rng(0).lognormal(np.log(length / 3), 0.5, batch).clip(4, length)
+    return _cut_to(tokens(batch, length), np.append(lengths[1:].round(), length))
+
+
+def _cut_to(feed: dict[str, np.ndarray], lengths: np.ndarray) -> dict[str, np.ndarray]:
+    return {k: x * (np.arange(x.shape[1]) < lengths[:, None]) for k, x in feed.items()}
+
+
+def pictures(*shape: int) -> Callable[[int], dict[str, np.ndarray]]:
+    return lambda batch: {"image": np.random.default_rng(0).random((batch, *shape), "float32")}
 
 
 def keras_bilstm() -> Any:
@@ -131,6 +151,89 @@ class MiniLM(nn.Module):
         return self.bert(token_ids, padding_mask, segment_ids, return_dict=False)
 
 
+def keras_embedder() -> Any:
+    import keras_hub
+
+    return keras_hub.models.BertTextEmbedder(keras_minilm())
+
+
+class Embedder(MiniLM):
+    def forward(self, token_ids: Any, padding_mask: Any, segment_ids: Any) -> Any:
+        states, _ = super().forward(token_ids, padding_mask, segment_ids)
+        mean = (states * padding_mask[..., None]).sum(1) / padding_mask.sum(1, keepdim=True)
+        return nn.functional.normalize(mean)
+
+
+def keras_classifier() -> Any:
+    import keras_hub
+
+    return keras_hub.models.BertTextClassifier(keras_minilm(), 2)
+
+
+class Classifier(MiniLM):
+    def __init__(self) -> None:
+        super().__init__()
+        self.head = nn.Linear(384, 2)
+
+    def forward(self, token_ids: Any, padding_mask: Any, segment_ids: Any) -> Any:
+        return self.head(super().forward(token_ids, padding_mask, segment_ids)[1])
+
+
+def keras_decoder() -> Any:
+    x = image = keras.Input((8, 8, 256))
+    for filters in (128, 64, 32):
+        x = layers.Conv2D(filters, 3, padding="same", activation="relu")(layers.UpSampling2D()(x))
+    return keras.Model(image, layers.Conv2D(3, 3, padding="same")(x))
+
+
+def torch_decoder() -> nn.Module:
+    steps = [
+        step
+        for depth in (256, 128, 64)
+        for step in (nn.Upsample(scale_factor=2), nn.Conv2d(depth, depth // 2, 3, 1, 1), nn.ReLU())
+    ]
+    return nn.Sequential(*steps, nn.Conv2d(32, 3, 3, 1, 1))
+
+
+def keras_unet() -> Any:
+    def twice(x: Any, filters: int) -> Any:
+        for _ in range(2):
+            x = layers.Conv2D(filters, 3, padding="same", activation="relu")(x)
+        return x
+
+    x = image = keras.Input((128, 128, 3))
+    skips = []
+    for filters in (64, 128, 256):
+        skips.append(twice(x, filters))
+        x = layers.MaxPooling2D()(skips[-1])
+    x = twice(x, 512)
+    for skip in reversed(skips):
+        x = twice(layers.Concatenate()([layers.UpSampling2D()(x), skip]), skip.shape[-1])
+    return keras.Model(image, layers.Conv2D(2, 1)(x))
+
+
+class UNet(nn.Module):
+    def __init__(self) -> None:
+        def twice(depth: int, filters: int) -> nn.Module:
+            first, second = (nn.Conv2d(n, filters, 3, 1, 1) for n in (depth, filters))
+            return nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
+
+        super().__init__()
+        self.down = nn.ModuleList(map(twice, (3, 64, 128), (64, 128, 256)))
+        self.up = nn.ModuleList(twice(3 * filters, filters) for filters in (256, 128, 64))
+        self.bottom, self.head = twice(256, 512), nn.Conv2d(64, 2, 1)
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        x, skips = image, []
+        for block in self.down:
+            skips.append(block(x))
+            x = nn.functional.max_pool2d(skips[-1], 2)
+        x = self.bottom(x)
+        for block in self.up:
+            x = block(torch.cat([nn.functional.interpolate(x, scale_factor=2), skips.pop()], 1))
+        return self.head(x)
+
+
 def application(name: str, torch_name: str) -> Twins:
     return Twins(
         lambda: networks.application(name),
@@ -149,4 +252,19 @@ TWINS = {
     "EfficientNetB0": application("EfficientNetB0", "efficientnet_b0"),
     "ConvNeXtTiny": application("ConvNeXtTiny", "convnext_tiny"),
     "MobileNetV3Small": application("MobileNetV3Small", "mobilenet_v3_small"),
+    "MiniLM embeddings": Twins(keras_embedder, Embedder, sentences, [(16, 59), (4, 200)]),
+    "MiniLM classifier": Twins(
+        keras_classifier, Classifier, padded_tokens, [(1, 512, 24), (1, 24, 24), (8, 128, 128)]
+    ),
+    "Decoder": Twins(keras_decoder, torch_decoder, pictures(8, 8, 256), [(1,), (8,)], True),
+    "ResNet50": application("ResNet50", "resnet50"),
+    "VGG16's convolutions": Twins(
+        lambda: keras.applications.VGG16(False, None, input_shape=(224, 224, 3)),
+        lambda: torchvision.models.vgg16().features,
+        pictures(224, 224, 3),
+        [(1,)],
+        is_image=True,
+        optimize_for="throughput",
+    ),
+    "U-Net": Twins(keras_unet, UNet, pictures(128, 128, 3), [(1,)], True, "throughput"),
 }

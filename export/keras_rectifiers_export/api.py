@@ -48,6 +48,7 @@ def to_onnx(
             inputs.
         input_signature: A `keras.InputSpec` or `tf.TensorSpec` per input, to fix or free sizes.
         optimize_for: "cpu" for the forms that are fastest on onnxruntime's CPU provider,
+            "throughput" for those and Winograd's convolutions,
             "portable" for the single standard op wherever there is one, or "none" for no
             optional rewrite.
         dtype: "float32", "float16" or "int8". By default float32, or float64 for a float64 model.
@@ -58,7 +59,7 @@ def to_onnx(
             `rule(op, node, *inputs)` by the type of a TensorFlow op. `op` builds ONNX nodes.
         rtol, atol: Allow exactly `atol + rtol * scale`, where the scale is an output's largest
             magnitude, in place of the default tolerance. For int8, `rtol` limits each output's
-            RMS error as a share of its spread.
+            RMS error as a share of its spread, in place of the default limits.
         progress: Name each stage on stderr once the export has run for five seconds.
 
     Raises:
@@ -66,7 +67,8 @@ def to_onnx(
     """
     options.require_valid(opset, optimize_for, dtype, metadata, conversions, rtol, atol)
     runners.require_opset(int(opset))
-    subject, policy = Subject.of(model, sample, input_signature), Policy(dtype, rtol, atol)
+    subject = Subject.of(model, sample, input_signature, across=dtype == "int8")
+    policy = Policy(dtype, rtol, atol)
     if dtype == "int8":
         search.require_a_sample(subject)
     with progress_display.stages(progress) as begin, staged(path, folder=False) as (new, notes):
@@ -79,7 +81,7 @@ def to_onnx(
         moved = moved_names(channels_first, reference)
         exact = new.with_name("float32.onnx") if dtype == "int8" else new
         exact_policy = Policy("float32") if dtype == "int8" else policy
-        report, finding = export.write_checked(exact, reference, exact_policy, moved, begin)
+        report, finding, _ = export.write_checked(exact, reference, exact_policy, moved, begin)
         _require_pass(report, finding, path, _advice(exact_policy, export.advice_on(finding)))
         if dtype == "int8":
             begin("quantizing")
@@ -119,7 +121,7 @@ def to_saved_model(
         begin("writing the SavedModel")
         saved_model.save(subject, trace, new)
         begin("checking the SavedModel")
-        report, finding = check(reference, new, policy)
+        report, finding, _ = check(reference, new, policy)
         _require_pass(report, finding, path, _advice(policy, ""))
     report.notes = notes + report.notes
     return report
@@ -143,7 +145,7 @@ def verify(
     that of `dtype`, which may also be "bfloat16". Raises `UsageError` if it can't be read at all.
     """
     options.require_valid(dtype=dtype, dtypes=options.CHECKED_DTYPES, rtol=rtol, atol=atol)
-    subject = Subject.of(model, sample, input_signature)
+    subject = Subject.of(model, sample, input_signature, across=dtype == "int8")
     if dtype == "int8" and subject.sample is None:
         raise UsageError('dtype="int8" needs a sample of real inputs to judge the file on.')
     with progress_display.stages(progress) as begin:

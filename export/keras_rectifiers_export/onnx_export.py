@@ -81,7 +81,7 @@ class OnnxExport:
                 finding = Finding(f"It raised an error: {gist(error.__cause__ or error)}")
                 return Verdict(Report(str(path), "ONNX", failures=[str(finding)]), finding)
             begin("checking the file in onnxruntime")
-            report, finding_or_none = check(reference, path, policy)
+            report, finding_or_none, _ = check(reference, path, policy)
             report.dtype, report.onnxruntime = self._dtype or report.dtype, needs
             report.rewrites, report.declined_rewrites = rewrites, run.declined
             report.notes = run.notes + report.notes

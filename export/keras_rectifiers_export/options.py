@@ -10,7 +10,7 @@ from .errors import UsageError
 
 OPSETS = range(17, 29)
 DEFAULT_OPSET = 20
-TARGETS = ("cpu", "portable", "none")
+TARGETS = ("cpu", "throughput", "portable", "none")
 DTYPES = ("float32", "float16", "int8")
 CHECKED_DTYPES = (*DTYPES, "bfloat16")
 _OUR_KEYS = ("keras_rectifiers.", "keras.version")

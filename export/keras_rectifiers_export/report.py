@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass, field
 
 
@@ -44,8 +45,13 @@ class Report:
     declined_rewrites: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # The rest are for int8. The sizes are in bytes, and the times for one batch of the sample.
+    examples: int = 0
+    examples_needed: int | None = None
     output_errors: dict[str, float] = field(default_factory=dict)
+    error_intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     top1_agreement: dict[str, float] = field(default_factory=dict)
+    clear_agreement: dict[str, float] = field(default_factory=dict)
+    agreement_intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     float32_layers: list[str] = field(default_factory=list)
     size: int | None = None
     float32_size: int | None = None
@@ -93,10 +99,19 @@ class Report:
 
     def _quantization_rows(self) -> list[tuple[str, str]]:
         rows = []
-        for name, error in self.output_errors.items():
-            share = self.top1_agreement.get(name)
-            agreement = "" if share is None else f", top-1 agreement with Keras {share:.1%}"
-            rows.append(("error", f"{name}: {error:.3g} of its spread{agreement}"))
+        if self.examples:
+            needed = self.examples_needed
+            more = f", too few: it takes about {needed:,} to judge on" if needed else ""
+            rows.append(("judged", f"on {self.examples:,} examples{more}"))
+        for name, (low, high) in self.error_intervals.items():
+            error = f"{self.output_errors[name]:.3g} of its spread"
+            rows.append(("error", f"{name}: {error} (95% interval {low:.3g} to {high:.3g})"))
+        for name, (low, high) in self.agreement_intervals.items():
+            shares = (self.top1_agreement[name], self.clear_agreement[name], low, high)
+            text = "{} with Keras, and near ties aside {} (95% interval {} to {})"
+            # Rounded down, so that 100% means every one.
+            percents = (f"{math.floor(1000 * share + 1e-9) / 10:g}%" for share in shares)
+            rows.append(("agrees", f"{name}: {text.format(*percents)}"))
         if self.float32_layers:
             rows.append(("float32", ", ".join(self.float32_layers)))
         if self.size and self.float32_size and self.seconds and self.float32_seconds:

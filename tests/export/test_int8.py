@@ -1,12 +1,17 @@
+import keras
 import numpy as np
 import onnx
 import pytest
-from keras import layers
+import scipy.stats
+import tensorflow as tf
+from keras import layers, ops
 from onnx import numpy_helper
 
 import keras_rectifiers as kr
-from exporting import chain, normal, ops_in, run, trained
+from exporting import Step, chain, normal, ops_in, run, trained
 from keras_rectifiers_export import ExportError, UsageError, to_onnx, verify
+from keras_rectifiers_export.inputs.samples import Sample
+from keras_rectifiers_export.quantize import calibration
 
 
 def classifier():
@@ -29,9 +34,14 @@ def error(got, want):
     return np.sqrt(np.mean(np.square(got - want)) / np.var(want))
 
 
+def worst_column(got, want):
+    return (np.sqrt(np.mean(np.square(got - want), 0)) / want.std(0)).max()
+
+
 @pytest.mark.parametrize(("make", "kind"), [(classifier, "dynamic"), (images, "static")])
 def test_the_file_is_small_right_and_the_same_each_time(make, kind, path):
     model = make()
+    model.compile(loss="categorical_crossentropy")
     x, unseen = (normal(200, *model.input_shape[1:], seed=seed) for seed in (0, 1))
     report = to_onnx(model, path, x, dtype="int8")
     assert report.dtype == "int8" and kind in " ".join(report.notes)
@@ -56,23 +66,120 @@ def test_the_file_is_small_right_and_the_same_each_time(make, kind, path):
     assert not strict.passed and 'dtype="int8"' in " ".join(strict.notes)
 
 
-def test_the_layer_that_hurts_stays_in_float32(path):
-    steps = [layers.Dense(32, name=name) for name in ("first", "touchy", "last")]
-    model = chain((32,), *steps)
-    # One huge channel, which the next layer ignores, leaves no steps for the others.
-    steps[0].bias.assign(np.eye(32)[0] * 3000)
-    steps[1].kernel.assign(steps[1].kernel.numpy() * (1 - np.eye(32)[:, :1]))
-    x = normal(100, 32)
+def touchy(*after):
+    """The second layer takes the difference of pairs of large and nearly equal values."""
+    steps = [layers.Dense(n, name=name) for n, name in [(64, "first"), (32, "touchy"), (9, "last")]]
+    model = chain((32,), *steps, *after)
+    large = 100 * normal(32, 32) / 6
+    steps[0].kernel.assign(np.hstack([large + np.eye(32), large]))
+    steps[1].kernel.assign(np.vstack([np.eye(32), -np.eye(32)]))
+    steps[2].bias.assign(10 * np.arange(9) * (not after))
+    return model
+
+
+def test_each_column_is_held_to_its_own_spread(path):
+    model, x = touchy(), normal(400, 32)
     report = to_onnx(model, path, x, dtype="int8")
-    assert report.float32_layers == ["touchy"] and "touchy" in str(report)
-    assert ops_in(path)["MatMulInteger"] == 2 and error(run(path, x), model.predict(x)) < 0.1
+    assert sorted(report.float32_layers) == ["first", "touchy"] and "touchy" in str(report)
+    actual = worst_column(run(path, x), model.predict(x, verbose=0))
+    low, high = report.error_intervals["last"]
+    assert ops_in(path)["MatMulInteger"] == 1 and 0.9 * low < actual < 1.1 * high < 0.05
+
+
+def test_features_in_other_units(path):
+    units = np.float32([1000, 0.001] + [1] * 14)
+    model, x = chain((16,), layers.Dense(64, "relu"), layers.Dense(9)), normal(400, 16) * units
+    model.layers[0].kernel.assign(model.layers[0].kernel / units[:, None])
+    model.compile(loss="mse")
+    assert to_onnx(model, path, x, dtype="int8").float32_layers == []
+    assert worst_column(run(path, x), model.predict(x, verbose=0)) < 0.05
+
+
+@pytest.mark.parametrize("opset", [17, 20, 28])
+def test_a_row_does_not_depend_on_its_batch(opset, path):
+    model, x = classifier(), normal(200, 64)
+    try:
+        to_onnx(model, path, x, dtype="int8", opset=opset)
+    except UsageError:
+        pytest.skip("The opset is too new for this onnxruntime.")
+    batch = x[:8].copy()
+    batch[0, 0], batch[1, 0], batch[2] = 1e6, np.nan, 0
+    together = run(path, batch)
+    np.testing.assert_allclose(together[2:], [run(path, x[None])[0] for x in batch[2:]], 1e-5)
+    assert np.isnan(together[1]).all()
+    assert error(together[2:], model.predict(batch[2:], verbose=0)) < 0.1
+
+
+def swapped(path, model, x, change):
+    """The verdict on a file that gives `change` of what the model does."""
+    to_onnx(keras.Model(model.inputs[0], Step(change)(model.outputs[0])), path)
+    return verify(model, path, x, dtype="int8")
+
+
+def test_a_rare_label_is_judged_on_its_own_rows(path):
+    x = normal(1000, 4)
+    x[:, 0] = np.arange(1000) < 6
+    alarm = chain((4,), Step(lambda x: x[:, :1] > 0.5))
+    report = swapped(path, alarm, x, lambda y: ops.logical_and(y, False))
+    assert "For the class True, 100.0%" in report.failures[0]
+
+
+@pytest.mark.parametrize(("gap", "passes"), [(0.05, True), (1.0, False)])
+def test_only_near_ties_may_flip(gap, passes, path):
+    x = np.zeros((1000, 2), "float32")
+    x[:, 1] = np.where(np.arange(1000) < 20, -gap, 30 * (-1) ** np.arange(1000))
+    model = chain((2,), layers.Dense(2, kernel_initializer="identity"))
+    model.compile(loss=keras.losses.CategoricalCrossentropy(from_logits=True))
+    report = swapped(path, model, x, lambda y: y + np.float32([0, 1.1 * gap]))
+    assert report.passed == passes and list(report.top1_agreement.values()) == [0.98]
+    assert list(report.clear_agreement.values()) == [1.0 if passes else 0.98]
+
+
+def test_a_small_sample_is_inconclusive_and_says_what_is_needed(path):
+    model = classifier()
+    report = to_onnx(model, path, normal(64, 64), dtype="int8")
+    assert report.inconclusive and report.examples == 32 and "Give about 508" in str(report)
+    reference = scipy.stats.binomtest(32, 32).proportion_ci(method="wilson")
+    assert report.agreement_intervals["scores"] == pytest.approx(reference, abs=1e-4)
+    report = to_onnx(model, path, normal(2000, 64), dtype="int8")
+    assert not report.inconclusive and report.agreement_intervals["scores"][0] >= 0.99
 
 
 def test_it_is_judged_on_rows_that_it_did_not_calibrate_on(path):
     x = normal(40, 9, 9, 3)
-    x[1::2] *= 50
+    _, (held_out,) = (part.groups for part in calibration.split(Sample([[np.arange(40)]])))
+    x[held_out[0]] *= 50
     with pytest.raises(ExportError, match="rtol"):
         to_onnx(chain((9, 9, 3), layers.Conv2D(8, 3)), path, x, dtype="int8")
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: iter(data.repeat())])
+def test_calibration_draws_from_across_a_dataset(wrap, path):
+    model = chain((4, 4, 3), layers.Conv2D(8, 3), layers.GlobalAveragePooling2D())
+    x = np.random.default_rng(0).random((4400, 4, 4, 3), "float32")
+    x[:2200] *= 0.3
+    data = wrap(tf.data.Dataset.from_tensor_slices(x).batch(200))
+    assert "from across" in str(to_onnx(model, path, data, dtype="int8"))
+    assert worst_column(run(path, x), model.predict(x, verbose=0)) < 0.05
+
+
+def test_a_table_has_a_scale_for_each_row(path):
+    model = chain((3,), layers.Embedding(50, 64), dtype="int32")
+    model.layers[0].embeddings.assign(normal(50, 64) * np.logspace(-3, 0, 50)[:, None])
+    ids = np.arange(600).reshape(200, 3).astype("int32") % 50
+    to_onnx(model, path, ids, dtype="int8")
+    got, want = run(path, ids), model.predict(ids, verbose=0)
+    assert (np.abs(got - want).max(2) <= np.abs(want).max(2) / 253).all()
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 4), ("float16", 2), ("int8", 1)])
+def test_a_tied_table_is_stored_once(dtype, size, path):
+    ids, table = keras.Input((5,), dtype="int32"), layers.ReversibleEmbedding(2000, 128)
+    model = keras.Model(ids, table(layers.Dense(128, "tanh")(table(ids)) * 3, reverse=True))
+    x = np.random.default_rng(0).integers(0, 2000, (40, 5), "int32")
+    to_onnx(model, path, x, dtype=dtype)
+    assert path.stat().st_size < 1.1 * size * model.count_params()
+    assert error(run(path, x), model.predict(x, verbose=0)) < 0.05
 
 
 def test_a_limit_that_cannot_be_met_writes_nothing(path):

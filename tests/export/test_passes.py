@@ -26,6 +26,17 @@ def hand_made_norm(x):
     return x * ops.rsqrt(ops.mean(x * x, axis=-1, keepdims=True) + 1e-5)
 
 
+def pooled_attention():
+    ids = keras.Input((5,), dtype="int32")
+    x = layers.Embedding(9, 4, mask_zero=True)(ids)
+    return keras.Model(ids, layers.GlobalAveragePooling1D()(layers.MultiHeadAttention(2, 2)(x, x)))
+
+
+def tied():
+    ids, table = keras.Input((5,), dtype="int32"), layers.ReversibleEmbedding(9, 4)
+    return keras.Model(ids, table(table(ids), reverse=True))
+
+
 def pooled():
     return chain((6, 6, 2), layers.ZeroPadding2D(), layers.MaxPooling2D())
 
@@ -47,6 +58,8 @@ CASES = {
     "simplify after transposes": (zoo.segmentation, {}, "nodes removed"),
     "attention masks": (zoo.encoder, {}, "attention masks added"),
     "slice pushdown": (zoo.encoder, {}, "products and norms cut to what is read"),
+    "packing": (pooled_attention, {}, "sequences computed without their padding"),
+    "masked sums": (pooled_attention, {}, "masked sums"),
     "activations": (lambda: chain((3,), layers.Activation("gelu")), {}, "gelu"),
     "activations per channel": (lambda: chain((3,), layers.PReLU()), {}, "prelu"),
     "legalize": (lambda: chain((3,), Step(ops.log1p)), {}, "ops spelled out"),
@@ -57,6 +70,21 @@ CASES = {
     ),
     "padding": (lambda: conv(layers.ZeroPadding2D(), layers.Conv2D(2, 3)), {}, "paddings folded"),
     "unfolded padding": (pooled, {}, "paddings shielded"),
+    "strides": (
+        lambda: conv(layers.ReLU(), layers.Conv2D(2, 1, 2)),
+        {},
+        "convolutions cut to what a stride reads",
+    ),
+    "winograd": (
+        lambda: chain((12, 12, 64), layers.Conv2D(64, 3)),
+        {"optimize_for": "throughput"},
+        "Winograd convolutions",
+    ),
+    "upsampling": (
+        lambda: chain((3, 3, 16), layers.UpSampling2D(), layers.Conv2D(2, 3)),
+        {},
+        "upsamplings folded",
+    ),
     "squeeze and excite": (gated, {}, "gates kept in the blocked layout"),
     "first convolution": (
         lambda: chain((128, 128, 3), layers.Conv2D(2, 3)),
@@ -71,6 +99,7 @@ CASES = {
     ),
     "float16": (lambda: chain((3,), layers.Dense(2)), {"dtype": "float16"}, "nodes in float16"),
     "residuals": (zoo.encoder, {}, "sums kept apart"),
+    "tied tables": (tied, {}, "tied tables stored once"),
 }
 
 

@@ -97,7 +97,7 @@ def test_an_unsupported_op_names_its_layer(path):
     [
         ({"opset": 16}, "from 17 to 28"),
         ({"opset": 29}, "from 17 to 28"),
-        ({"optimize_for": "gpu"}, "'cpu' or 'portable'"),
+        ({"optimize_for": "gpu"}, "'throughput' or 'portable'"),
         ({"dtype": "int4"}, "dtype='int4'"),
         ({"dtype": "int8"}, "needs a sample"),
         ({"dtype": "int8", "atol": 0.1}, "left out for int8"),

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from .. import layer_map
 from ..findings import Finding
-from ..inputs import samples
 from ..inputs.subject import Subject
 from ..report import Report
 from . import compare, diagnosis, quality, runners
@@ -22,8 +23,11 @@ __all__ = ["Policy", "Reference", "Verdict", "check"]
 
 
 class Verdict(NamedTuple):
+    """A quantized file's `excess` is how far its rounding is above what a search aims for."""
+
     report: Report
     finding: Finding | None
+    excess: float = 0.0
 
 
 def check(
@@ -31,12 +35,12 @@ def check(
     path: Path,
     policy: Policy,
     channels_first: Collection[str] = (),
-    held_out: Iterable[Case] | None = None,
+    held_out: Sequence[Case] | None = None,
 ) -> Verdict:
     """A quantized file is judged on `held_out`, or else on the whole sample."""
     kind = "SavedModel" if path.is_dir() else "ONNX"
     report = Report(str(path), kind, notes=_notes_on(reference.subject))
-    failure = None
+    failure, excess = None, 0.0
     try:
         with contextlib.ExitStack() as stack:
             file = runners.open_file(path)
@@ -49,7 +53,10 @@ def check(
                 mapping = ", ".join(f"{old!r} is {new!r}" for old, new in pairing.renamed.items())
                 report.notes.append(f"In the file, the input {mapping}.")
             if policy.dtype == "int8":
-                _judge_quantized(reference, pairing, policy, report, held_out)
+                limits = _judge_quantized(reference, pairing, policy, report, held_out)
+                excess = max(limit.excess for limit in limits)
+                if broken := [limit.complaint for limit in limits if not limit.is_met]:
+                    raise Finding(broken[0])
             else:
                 ExactCheck(reference, pairing, policy, report).run()
                 if reference.subject.source.half_types:
@@ -59,7 +66,7 @@ def check(
         report.failures.append(finding.with_advice(""))
     if report.failures and report.dtype and policy.dtype is None:
         report.notes += diagnosis.coarser_file(reference, report.dtype)
-    return Verdict(report, failure)
+    return Verdict(report, failure, excess)
 
 
 def _notes_on(subject: Subject) -> list[str]:
@@ -73,12 +80,8 @@ def _notes_on(subject: Subject) -> list[str]:
             f"The file starts after the preprocessor {preprocessor.name!r}: feed it what that "
             "returns."
         )
-    if subject.sample and subject.sample.is_partial:
-        notes.append(
-            f"Only the first {subject.sample.examples:,} examples of the sample were read. Reading "
-            f"a dataset stops at {samples.MOST_EXAMPLES:,} examples or {samples.MOST_BYTES >> 20} "
-            "MiB. Arrays are read whole."
-        )
+    if subject.sample and subject.sample.note:
+        notes.append(subject.sample.note)
     return notes
 
 
@@ -115,24 +118,15 @@ def _judge_quantized(
     policy: Policy,
     report: Report,
     cases: Iterable[Case] | None,
-) -> None:
-    def noted(cases: Iterable[Case]) -> Iterable[Case]:
+) -> list[quality.Limit]:
+    def answered(cases: Iterable[Case]) -> Iterator[tuple[Case, list[np.ndarray]]]:
         for case in cases:
             note_case(case, reference, report)
-            yield case
+            yield case, pairing.run(case.inputs)
 
-    names = reference.output_names
-    found = quality.measure(
-        pairing, names, noted(reference.sample_cases() if cases is None else cases)
-    )
-    report.output_errors, report.top1_agreement = found.errors, found.agreement
-    report.max_abs_error, (name, report.max_scaled_error) = found.largest, found.worst
-    limit = policy.int8_limit
-    if not report.max_scaled_error <= limit:
-        raise Finding(
-            f"The output {name!r} is off by {report.max_scaled_error:.3g} of its spread, where "
-            f"{limit:g} is allowed."
-        )
+    answers = answered(reference.sample_cases() if cases is None else cases)
+    names, objective = reference.output_names, reference.subject.source.objective
+    limits = quality.judge(answers, names, objective, policy.rtol, report)
     # Its ranges come from real data, so on other inputs it only has to run.
-    for case in noted(case for case in reference.cases if case.kind is Kind.ORDINARY):
-        pairing.run(case.inputs)
+    list(answered(case for case in reference.cases if case.kind is Kind.ORDINARY))
+    return limits

@@ -30,7 +30,7 @@ def magnitude(array: np.ndarray) -> float:
 def distance(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """|difference|: 0 for the same NaN or infinity on both sides, infinite for one side only."""
     if expected.dtype.kind in "OSU":
-        return np.where(_text(expected) == _text(actual), 0.0, np.inf)
+        return np.where(as_text(expected) == as_text(actual), 0.0, np.inf)
     if not is_float(expected):
         with np.errstate(invalid="ignore"):
             gap = np.abs(expected.astype(float) - actual.astype(float))
@@ -45,7 +45,7 @@ def distance(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     return error
 
 
-def _text(array: np.ndarray) -> np.ndarray:
+def as_text(array: np.ndarray) -> np.ndarray:
     decode = np.vectorize(
         lambda x: x.decode(errors="replace") if isinstance(x, bytes) else x, [object]
     )

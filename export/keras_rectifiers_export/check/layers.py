@@ -3,6 +3,7 @@
 Exposing inner values changes what onnxruntime fuses, so this runs a copy of the file.
 """
 
+import contextlib
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ import onnx
 from ..aliases import TfTensor
 from ..capture.record import Tensor, needed
 from ..capture.replay import replay
-from ..layer_map import Mark, Tap
+from ..layer_map import Mark, Tap, places_tap
 from . import compare
 from .cases import Case
 from .compare import Difference
@@ -55,6 +56,11 @@ class Layers:
         self._pairing, self._policy = pairing, policy
         self._copy = Copy(pairing.file, list(marked))
         self._marked = {v.tap: (name, v) for name in self._copy.names for v in marked[name]}
+        self._marked = {
+            tap: (name, mark)
+            for tap, (name, mark) in self._marked.items()
+            if mark.places is None or places_tap(mark.places) in self._marked
+        }
         self.compared: set[int] = set()
 
     def __enter__(self) -> "Layers":
@@ -80,6 +86,10 @@ class Layers:
                 if self._policy.is_explicit and is_float(expected):
                     scale = compare.magnitude(expected)
                     allowed += self._policy.explicit_allowance(expected.dtype.name, scale)
+                if mark.places is not None:
+                    places = values[self._marked[places_tap(mark.places)][0]]
+                    with contextlib.suppress(IndexError, ValueError):  # Then the shapes differ.
+                        actual = mark.spread(actual, places, expected)
                 actual = mark.arrange(actual, expected.shape)
                 difference = Difference(expected, actual, allowed, mark.pick)
                 if is_float(expected):  # A NaN only has to be there by the outputs.

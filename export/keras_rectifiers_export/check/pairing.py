@@ -28,6 +28,7 @@ class Pairing:
         batch = signature.declared_batch
         is_kept = all(x.shape[:1] == (batch,) for x in file.inputs)
         self.fixed_batch = batch if is_kept else None
+        self.can_cut_batches = not any(isinstance(x.shape[0], int) for x in file.inputs if x.shape)
         names = [x.name for x in signature.inputs]
         self._inputs = _match("inputs", names, file.inputs)
         self._outputs = _match("outputs", reference.output_names, file.outputs)

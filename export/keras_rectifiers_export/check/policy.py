@@ -20,8 +20,6 @@ LIMITS = {
     "float16": Limits(4e-3, 1e-3, 5e-4),
     "bfloat16": Limits(3e-2, 8e-3, 4e-3),
 }
-# An error of this share of a vector's length leaves its cosine with the original above 0.988.
-INT8_RTOL = 0.15
 
 
 @dataclass(frozen=True)
@@ -35,10 +33,6 @@ class Policy:
     @property
     def is_explicit(self) -> bool:
         return self.rtol is not None or self.atol is not None
-
-    @property
-    def int8_limit(self) -> float:
-        return INT8_RTOL if self.rtol is None else self.rtol
 
     def precision(self, own: str) -> str:
         return max(own, self.dtype if self.dtype in LIMITS else own, key=list(LIMITS).index)

@@ -1,84 +1,192 @@
-"""How far a quantized file is from its model. Its errors are a matter of degree."""
+"""Judging a quantized file, whose errors are a matter of degree. docs/int8.md has the reasons."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from ..aliases import TfTensor
+from ..capture.record import Tensor
+from ..capture.replay import replay
 from ..findings import Finding
+from ..report import Report
 from . import compare
 from .cases import Case
-from .pairing import Pairing
-from .policy import is_float
+from .columns import Columns
+from .decisions import MOST_MISSES, MOST_MISSES_IN_A_CLASS, Agreement, Decisions
+from .meanings import Form, Meaning, meaning_of, ranked_for
 
-# An output this narrow may hold separate quantities, such as a price and a probability.
-_FEW_COLUMNS = 8
-
-
-@dataclass(frozen=True)
-class Quality:
-    """By output. `errors` are what `rtol` limits."""
-
-    errors: dict[str, float]
-    agreement: dict[str, float]
-    largest: float
-
-    @property
-    def worst(self) -> tuple[str, float]:
-        return max(self.errors.items(), key=lambda item: item[1])
+_QUANTITY = 0.05  # For each column of a regression. R² then falls by 0.0025 at most.
+_VECTOR = 0.15  # For an embedding or class scores as a whole. The cosine stays above 0.988.
+_COMPONENT = 0.25  # For each column of an embedding.
+_DIVERGENCE = 0.05  # For a language model, in nats. The perplexity rises by about 5%.
+_WIDE = 64  # From this many columns on, numbers are taken for an embedding.
+_LEAST_SPREAD = 0.5  # Its columns are held to at least this share of their median spread.
+_MANY_CLASSES = 256  # So many logits aren't separate quantities, whatever else they are.
+_FEWEST_EXAMPLES = 100  # With fewer, even the interval of an error can't be trusted.
+_CLASS_SCORES = (Form.PROBABILITIES, Form.LOGITS, Form.NEXT_TOKEN)
+_FLAGS = (Form.FLAG_PROBABILITIES, Form.FLAG_LOGITS)
 
 
-def measure(pairing: Pairing, names: list[str], cases: Iterable[Case]) -> Quality:
-    tallies = [_Tally() for _ in names]
-    for case in cases:
-        for name, tally, ours, theirs in zip(
-            names, tallies, case.expected, pairing.run(case.inputs), strict=True
-        ):
-            if ours.shape != theirs.shape:
-                raise Finding(
-                    f"The output {name!r} has shape {list(theirs.shape)} in the file and "
-                    f"{list(ours.shape)} in Keras ({case})."
-                )
-            tally.add(ours, theirs)
-    by_name = dict(zip(names, tallies, strict=True))
-    return Quality(
-        {name: tally.error() for name, tally in by_name.items()},
-        {name: tally.agreed / tally.rows for name, tally in by_name.items() if tally.are_scores},
-        max(tally.largest for tally in tallies),
-    )
+class Limit(NamedTuple):
+    """
+    Attributes:
+        excess: How far the file's rounding is above what a search aims for, as a factor. The aim
+            is inside the limit, so that new data meets the limit too.
+        growth_needed: How many times larger the sample must be to show that the limit is met.
+    """
+
+    is_met: bool
+    excess: float
+    growth_needed: float
+    complaint: str
+
+
+def judge(
+    answers: Iterable[tuple[Case, Sequence[np.ndarray]]],
+    names: Sequence[str],
+    objective: str | None,
+    rtol: float | None,
+    report: Report,
+) -> list[Limit]:
+    """Fill in `report`, from cases that each come with the file's outputs."""
+    tallies: list[_Tally] = []
+    for case, actual in answers:
+        tallies = tallies or [
+            _Tally(name, index, meaning_of(case, index, objective))
+            for index, name in enumerate(names)
+        ]
+        report.examples += case.rows
+        for tally, ours, theirs in zip(tallies, case.expected, actual, strict=False):
+            tally.add(case, ours, theirs)
+    limits = [limit for tally in tallies for limit in tally.conclude(rtol, report)]
+    report.max_scaled_error = max(report.output_errors.values())
+    report.max_abs_error = max(tally.largest for tally in tallies)
+    growth = max(limit.growth_needed for limit in limits)
+    needed = max(math.ceil(min(growth, 1e6) * report.examples), _FEWEST_EXAMPLES)
+    if needed > report.examples and all(limit.is_met for limit in limits):
+        report.inconclusive, report.examples_needed = True, needed
+    return limits
 
 
 class _Tally:
-    def __init__(self) -> None:
-        self.rows = self.agreed = self.count = self.wrong = 0
-        self.largest, self.are_scores, self.sum_to_one = 0.0, True, True
-        self.columns: dict[int, np.ndarray] = {}  # By width: count, Σy, Σy² and Σerror².
+    """All that is measured of one output."""
 
-    def add(self, ours: np.ndarray, theirs: np.ndarray) -> None:
-        error = compare.distance(ours, theirs).astype(float)
-        self.largest = max(self.largest, float(error.max(initial=0)))
-        if not is_float(ours):
-            self.count, self.wrong = self.count + error.size, self.wrong + int((error > 0).sum())
-            self.are_scores = False
+    def __init__(self, name: str, index: int, meaning: Meaning) -> None:
+        self.name, self.index, self.meaning, self.largest = name, index, meaning, 0.0
+        self.columns, self.decisions = Columns(), Decisions()
+        self.divergences: list[float] = []
+
+    def add(self, case: Case, ours: np.ndarray, theirs: np.ndarray) -> None:
+        if ours.shape != theirs.shape:
+            raise Finding(
+                f"The output {self.name!r} has shape {list(theirs.shape)} in the file and "
+                f"{list(ours.shape)} in Keras ({case})."
+            )
+        ours, theirs, form = np.atleast_1d(ours), np.atleast_1d(theirs), self.meaning.form
+        self.largest = max(self.largest, float(compare.distance(ours, theirs).max(initial=0)))
+        if form is Form.LABELS:
+            if ours.dtype == object:
+                ours, theirs = compare.as_text(ours), compare.as_text(theirs)
+            self.decisions.add(ours, theirs, self._scores(case, ours), ours.dtype == bool)
             return
-        width = ours.shape[-1] if ours.ndim > 1 else 1
-        y = np.nan_to_num(ours.astype(float), posinf=0, neginf=0).reshape(-1, width)
-        sums = np.stack([np.ones_like(y), y, y**2, error.reshape(y.shape) ** 2]).sum(axis=1)
-        self.columns[width] = self.columns.get(width, 0) + sums
-        self.sum_to_one &= bool(width > 1 and y.min() >= 0 and np.allclose(y.sum(1), 1, atol=1e-3))
-        self.are_scores &= width > 1 and (ours.ndim == 2 or self.sum_to_one)
-        self.rows += len(y)
-        self.agreed += int((y.argmax(1) == theirs.reshape(y.shape).argmax(1)).sum())
+        self.columns.add(ours, theirs)
+        if form not in (Form.NUMBERS, Form.QUANTITIES) and ours.size:
+            ours, theirs = _logits(ours, form), _logits(theirs, form)
+            self.decisions.add(ours.argmax(-1), theirs.argmax(-1), ours, form in _FLAGS)
+        if form is Form.NEXT_TOKEN and ours.size:
+            ours, theirs = _log_softmax(ours), _log_softmax(theirs)
+            each = (np.exp(ours) * (ours - theirs)).sum(-1)
+            self.divergences += each.reshape(len(each), -1).mean(1).tolist()
 
-    def error(self) -> float:
-        """The RMS error over the spread of Keras's values, or the share of labels that differ."""
-        if not self.columns:
-            return self.wrong / max(self.count, 1)
-        sums = np.concatenate(list(self.columns.values()), axis=1)
-        if self.sum_to_one or sums.shape[1] > _FEW_COLUMNS:
-            sums = sums.sum(axis=1, keepdims=True)
-        _, mean, square, error = sums / sums[0]
-        # A value that hardly varies is held to a hundredth of its size.
-        spread = np.maximum(square - mean**2, 1e-4 * square)
-        with np.errstate(all="ignore"):
-            return float(np.sqrt(np.where(error > 0, error / spread, 0)).max())
+    def _scores(self, case: Case, labels: np.ndarray) -> np.ndarray | None:
+        """The logits behind labels, which show the near ties."""
+        if (wanted := ranked_for(case, self.index)) is None:
+            return None
+        found = []
+
+        def watch(tensor: Tensor, value: TfTensor) -> None:
+            if tensor is wanted:
+                found.append(np.asarray(value, float))
+
+        replay(case.trace.graph, case.inputs, watch=watch)
+        if not found or found[0].shape[:-1] != labels.shape:
+            return None
+        are_shares = found[0].min(initial=0) >= 0 and np.allclose(found[0].sum(-1), 1, atol=1e-3)
+        return _logits(found[0], Form.PROBABILITIES if are_shares else Form.LOGITS)
+
+    def conclude(self, rtol: float | None, report: Report) -> Iterator[Limit]:
+        (form, is_certain), name = self.meaning, self.name
+        is_embedding = self.columns.width >= _WIDE and form is not Form.QUANTITIES
+        worst, whole = self.columns.estimates(_LEAST_SPREAD if is_embedding else 0)
+        is_scores = form in _CLASS_SCORES and (is_certain or self.columns.width >= _MANY_CLASSES)
+        error = whole if is_scores else worst
+        report.output_errors[name], report.error_intervals[name] = error.value, error.interval
+        if agreement := self.decisions.result():
+            report.top1_agreement[name] = agreement.top1
+            report.clear_agreement[name] = 1 - agreement.misses
+            report.agreement_intervals[name] = agreement.interval
+        if form is Form.LABELS:
+            share = report.output_errors[name] = 1 - agreement.top1 if agreement else 0.0
+            del report.error_intervals[name]
+            if rtol is not None:
+                yield _share(share, rtol, f"{share:.1%} of the labels of {name!r} differ")
+                return
+        if rtol is not None:
+            limits = [(error, rtol)]
+        elif form is Form.NEXT_TOKEN:
+            yield self._divergence(report)
+            return
+        elif is_scores:
+            limits = [(whole, _VECTOR)]
+        elif is_embedding or (is_certain and form in _FLAGS):
+            limits = [(worst, _COMPONENT), (whole, _VECTOR)]
+        else:
+            limits = [(worst, _QUANTITY)]
+        for estimate, most in limits:
+            what = "a column of " if estimate is worst else ""
+            complaint = (
+                f"In the file, {what}{name!r} is off by {estimate.value:.3g} of its spread, where "
+                f"{most:g} is allowed."
+            )
+            excess = estimate.value / (0.9 * most or 1e-30)
+            yield Limit(estimate.value <= most, excess, estimate.growth_needed(most), complaint)
+        if agreement and rtol is None:
+            yield from self._decided(agreement)
+
+    def _decided(self, agreement: Agreement) -> Iterator[Limit]:
+        misses, (label, share) = agreement.misses, agreement.worst_class
+        what = f"of the decisions of {self.name!r} differ from Keras's, near ties aside"
+        growth = agreement.growth_needed if self.meaning.is_certain else 0
+        yield _share(misses, MOST_MISSES, f"{misses:.1%} {what}")._replace(growth_needed=growth)
+        yield _share(share, MOST_MISSES_IN_A_CLASS, f"For the class {label}, {share:.1%} {what}")
+
+    def _divergence(self, report: Report) -> Limit:
+        mean = float(np.mean(self.divergences))
+        said = f"The next token's distribution is {mean:.3g} nats from Keras's"
+        report.notes.append(
+            f"{said}, which adds about {math.expm1(min(mean, 9)):.1%} to perplexity."
+        )
+        complaint = f"{said}, where {_DIVERGENCE:g} is allowed."
+        return Limit(mean <= _DIVERGENCE, math.sqrt(abs(mean) / (0.9 * _DIVERGENCE)), 0, complaint)
+
+
+def _share(share: float, most: float, what: str) -> Limit:
+    """Such a share grows about with the square of the rounding. The aim is half the limit."""
+    excess = math.sqrt(share / (most / 2 or 1e-30))
+    return Limit(share <= most, excess, 0, f"{what}, where {100 * most:g}% is allowed.")
+
+
+def _logits(y: np.ndarray, form: Form) -> np.ndarray:
+    y = y.astype(float)
+    if form is Form.PROBABILITIES:
+        return np.log(np.maximum(y, 1e-30))
+    if form is Form.FLAG_PROBABILITIES:
+        return _logits(np.stack([1 - y, y], axis=-1), Form.PROBABILITIES)
+    return np.stack([np.zeros_like(y), y], axis=-1) if form is Form.FLAG_LOGITS else y
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    logits = logits - logits.max(-1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))

@@ -5,6 +5,8 @@ again on other inputs (`Builder.remaking`): then it has all that the old one had
 follow it through `edit.replace`, and the rest of its annotations stay behind.
 """
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -54,11 +56,13 @@ class ValueInfo:
     Attributes:
         marks: The layers' outputs that it holds.
         contents: Its elements, if it is a short vector of sizes. None is an unknown one.
+        is_tied: It is a kernel that is also a table, so changing it would take a second copy.
         may_hold_nan: A cache for the function of that name.
     """
 
     marks: list[Mark] = field(default_factory=list)
     contents: tuple[Dim | None, ...] | None = None
+    is_tied: bool = False
     may_hold_nan: bool | None = None
     restored_nan: RestoredNan | None = None
 
@@ -69,11 +73,13 @@ class GraphInfo:
     Attributes:
         axes: The name of the input axis that each symbol stands for.
         positive: The sizes that are known never to be 0.
+        numbers: For whatever needs one of its own in this graph.
     """
 
     opset: int = 0
     axes: dict[str, str] = field(default_factory=dict)
     positive: set[Dim] = field(default_factory=set)
+    numbers: Iterator[int] = field(default_factory=itertools.count)
 
 
 def node_info(node: ir.Node) -> NodeInfo:

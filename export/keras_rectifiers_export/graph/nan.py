@@ -24,7 +24,7 @@ def may_hold_nan(value: ir.Value) -> bool:
             elif node is None:
                 array = constant(top)
                 info.may_hold_nan = array is None or not np.isfinite(array).all()
-            elif _is_partial(node):
+            elif is_partial(node):
                 info.may_hold_nan = True
             elif unknown := [x for x in operands(node) if value_info(x).may_hold_nan is None]:
                 stack += unknown
@@ -35,7 +35,8 @@ def may_hold_nan(value: ir.Value) -> bool:
     return bool(value_info(value).may_hold_nan)
 
 
-def _is_partial(node: ir.Node) -> bool:
+def is_partial(node: ir.Node) -> bool:
+    """Whether it can make a NaN of ordinary numbers."""
     x, *others = operands(node)
     if node.op_type in ("Div", "Mod"):
         return not _is_positive(others[0]) and not scalar(others[0])

@@ -25,9 +25,13 @@ class Run:
     notes: list[str] = field(default_factory=list)
 
     @property
+    def is_for_cpu(self) -> bool:
+        return self.optimize_for in ("cpu", "throughput")
+
+    @property
     def cpu(self) -> bool:
         """Whether to use the CPU's fast forms, which count on float32's range and kernels."""
-        return self.optimize_for == "cpu" and self.dtype in (None, "float32")
+        return self.is_for_cpu and self.dtype in (None, "float32")
 
     def decline(self, node: ir.Node, reason: str) -> None:
         layer = node_info(node).layer

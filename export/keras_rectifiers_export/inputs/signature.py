@@ -1,6 +1,7 @@
 """The names, shapes and dtypes that a model takes, and the names of what it returns."""
 
 import dataclasses
+import itertools
 import keyword
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -43,25 +44,30 @@ class Signature:
         return tree.pack_sequence_as(self.structure, list(flat))
 
 
-def resolve(source: Source, sample: Any, given: Any) -> tuple[Signature, Sample | None]:
-    """The signature, from `given`, the model or the sample, and the sample fitted to it."""
+def resolve(
+    source: Source, sample: Any, given: Any, across: bool = False
+) -> tuple[Signature, Sample | None]:
+    """The signature, from `given`, the model or the sample, and the sample fitted to it.
+
+    Of a large dataset that is its start, or with `across`, rows from all over it.
+    """
     if sample is None:
         return _signature(source, [], given), None
     try:
-        return _fitted(source, sample, given)
+        return _fitted(source, sample, given, across)
     except DataError as error:
         raise UsageError(str(error)) from error
 
 
-def _fitted(source: Source, sample: Any, given: Any) -> tuple[Signature, Sample]:
+def _fitted(source: Source, sample: Any, given: Any, across: bool) -> tuple[Signature, Sample]:
     if reading.is_dataset(sample):
         one_input = len(tree.flatten(source.declared if given is None else given)) == 1
         batches = (
             reading.arrays_in(reading.without_labels(b, one_input)) for b in reading.items(sample)
         )
-        found, is_partial = samples.up_to_the_limit(batches)
+        found, rest = samples.up_to_the_limit(batches)
     else:
-        found, is_partial = [reading.read(sample)], False
+        found, rest = [reading.read(sample)], None
     if not found:
         raise UsageError("The sample holds no batches. A generator can only be read once.")
     signature, alias = _signature(source, found, given), {}
@@ -70,18 +76,34 @@ def _fitted(source: Source, sample: Any, given: Any) -> tuple[Signature, Sample]
         pairs = zip(tree.flatten(source.declared), signature.inputs, strict=True)
         given_names = found[0] if isinstance(found[0], dict) else ()
         alias = {x.name: spec.name for x, spec in pairs if spec.name not in given_names}
-    by_shape: dict[object, list[list[np.ndarray]]] = {}
-    for number, item in enumerate(found):
+
+    def assigned(item: Arrays) -> samples.Group:
         if isinstance(item, dict):
             item = type(item)({alias.get(name, name): array for name, array in item.items()})
-        arrays = matching.assign(item, signature.inputs, signature.ordered)
+        return matching.assign(item, signature.inputs, signature.ordered)
+
+    kept, note = list(map(assigned, found)), ""
+    if rest and across:
+        every = itertools.chain(kept, map(assigned, rest))
+        kept, note = samples.from_across(every, _has_a_length(sample))
+    elif rest:
+        note = samples.only_the_start(sum(len(arrays[0]) for arrays in kept))
+    by_shape: dict[object, list[samples.Group]] = {}
+    for number, arrays in enumerate(kept):
         key = tuple((array.shape[1:], array.dtype) for array in arrays)
         by_shape.setdefault(key if reading.has_equal_rows(arrays) else number, []).append(arrays)
     groups = [
         group[0] if len(group) == 1 else [np.concatenate(a) for a in zip(*group, strict=True)]
         for group in by_shape.values()
     ]
-    return signature, Sample(groups, is_partial)
+    return signature, Sample(groups, note)
+
+
+def _has_a_length(dataset: Any) -> bool:
+    try:
+        return len(dataset) > 0
+    except (TypeError, NotImplementedError):
+        return False
 
 
 def resized(source: Source, sample: Any, sizes: Mapping[str, tuple[int | None, ...]]) -> Any:

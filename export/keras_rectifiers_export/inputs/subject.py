@@ -22,10 +22,13 @@ class Subject:
     traces: Traces
 
     @classmethod
-    def of(cls, model: Model, sample: Any = None, input_signature: Any = None) -> "Subject":
+    def of(
+        cls, model: Model, sample: Any = None, input_signature: Any = None, across: bool = False
+    ) -> "Subject":
+        """With `across`, the sample has to stand for the whole of a dataset."""
         with LOCK:
             source = source_of(model)
-            signature, fitted = resolve(source, sample, input_signature)
+            signature, fitted = resolve(source, sample, input_signature, across)
         traces = Traces(source, signature.inputs, signature.pack, signature.raw)
         return cls(source, signature, fitted, traces)
 

@@ -24,7 +24,7 @@ from ..graph.values import (
 
 # Adding this to any logit below 1e31 gives exactly this, so a row that is all masked stays uniform.
 _MASKED = np.float32(-2e38)
-_LARGEST_FILL = -1e9  # A fill that Softmax turns into exactly 0 beside any real logit.
+LARGEST_FILL = -1e9  # A fill that Softmax turns into exactly 0 beside any real logit.
 _LARGEST_BIAS = 1e4  # A constant that adds more than this is a mask of its own.
 _NORMS = ("LayerNormalization", "RMSNormalization")
 
@@ -39,7 +39,7 @@ def add_masks(model: ir.Model, run: Run) -> Counter[str]:
             continue
         keep, logits, shares = found["keep"], found["logits"], softmax.outputs[0]
         fill = scalar(found["fill"]) or 0
-        if fill > _LARGEST_FILL or not _is_far_above_a_fill(logits):
+        if fill > LARGEST_FILL or not is_far_above_a_fill(logits):
             run.decline(softmax, "the mask stays a Where, as a logit could be as low as its fill")
             continue
         # With -inf, a row that is all masked is NaN, which only a Where can turn into 0.
@@ -61,7 +61,7 @@ def add_masks(model: ir.Model, run: Run) -> Counter[str]:
     return done
 
 
-def _is_far_above_a_fill(logits: ir.Value) -> bool:
+def is_far_above_a_fill(logits: ir.Value) -> bool:
     """Whether these are products of ordinary size, with no other mask in them.
 
     A logit as low as the fill would share its row with the masked ones.

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph import marks
-from ..graph.annotations import node_info
+from ..graph.annotations import node_info, value_info
 from ..graph.builder import Builder
 from ..graph.edit import replace, set_input
 from ..graph.passes import Run
@@ -22,6 +22,7 @@ from ..graph.values import (
     rank,
 )
 from .blocked_layout import follows_convolution
+from .tied_tables import tied_products
 
 # (x + shift)·W rounds worse as x·W + shift·W when a large shift cancels x, as a mean does.
 _LARGEST_SHIFT = 2.0
@@ -52,6 +53,8 @@ class _Affine:
 
 def fold_affine(model: ir.Model, run: Run) -> Counter[str]:
     done: Counter[str] = Counter()
+    for product, _ in tied_products(model):
+        value_info(operands(product)[1]).is_tied = True
     # Backwards first, which is always exact and has no bias to add.
     for fold in (_into_producer, _into_reader, *([_into_batch_normalization] if run.cpu else [])):
         seen: set[ir.Node] = set()
@@ -110,7 +113,7 @@ def _kernel(node: ir.Node | None) -> np.ndarray | None:
     arrays = [constant(value) for value in operands(node)[1:]]
     if any(array is None for array in arrays) or only_reader(operands(node)[1]) is None:
         return None
-    kernel = arrays[0]
+    kernel = None if value_info(operands(node)[1]).is_tied else arrays[0]
     return kernel if kernel is not None and (node.op_type != "MatMul" or kernel.ndim == 2) else None
 
 

@@ -113,7 +113,7 @@ def _rewrite(y: Value, found: dict[str, Value]) -> str | None:
 def keep_residuals_apart(model: ir.Model, run: Run) -> Counter[str]:
     """onnxruntime fuses an Add into the norm after it, with a kernel that is five times slower."""
     done: Counter[str] = Counter()
-    applies = run.optimize_for == "cpu" and run.dtype != "float16"
+    applies = run.is_for_cpu and run.dtype != "float16"
     for node in live_nodes(model, "LayerNormalization") if applies else ():
         if (add := made_by(node.inputs[0], "Add")) and len(variables(add)) == 2:
             add.op_type = "Sum"

@@ -15,13 +15,19 @@ from .activations.rewrite import rewrite_activations
 from .attention import add_masks
 from .first_convolution import read_photos_in_place
 from .folding import fold_affine
+from .masked_sums import sum_by_product
 from .norms import keep_residuals_apart, recognize_norms
+from .packing.rewrite import skip_padding
 from .padding import fold_padding
 from .precision import narrow_to_float32, to_float16
 from .simplify import simplify
 from .slice_pushdown import push_down_slices
 from .squeeze_excite import keep_gates_blocked
+from .strides import skip_unread_pixels
+from .tied_tables import share_tables
 from .transposes import cancel_transposes
+from .upsampling import fold_upsampling
+from .winograd.rewrite import use_winograd
 
 
 class Step(NamedTuple):
@@ -50,6 +56,10 @@ STEPS = (
     # Before the pushdown, which would cut the mask's pattern apart.
     Step("attention masks", add_masks),
     Step("slice pushdown", push_down_slices),
+    # After the pushdown, which can't see into packed tokens, and while each activation is one op.
+    Step("packing", skip_padding),
+    # After the packing, which knows a mask by the step that this removes.
+    Step("masked sums", sum_by_product),
     # Before legalization, which spells out the Erfc and Expm1 that a formula is known by.
     Step("activations", rewrite_activations),
     Step("activations per channel", rewrite_per_channel),
@@ -59,6 +69,10 @@ STEPS = (
     Step("padding", fold_padding),
     # onnxruntime would wrongly fold the paddings that we have left.
     _required("unfolded padding", quirks.shield_padding),
+    # These three need a convolution's final weights and padding.
+    Step("strides", skip_unread_pixels),
+    Step("winograd", use_winograd),
+    Step("upsampling", fold_upsampling),
     # These two change the shapes of kernels, so they follow all that folds into a kernel.
     Step("squeeze and excite", keep_gates_blocked),
     Step("first convolution", read_photos_in_place),
@@ -71,6 +85,8 @@ STEPS = (
     # Last, since their Casts and Sums would hide every pattern.
     _required("float16", to_float16),
     Step("residuals", keep_residuals_apart, is_reported=False),
+    # After all that would compute its Transpose, and once both copies have their final type.
+    Step("tied tables", share_tables),
 )
 OPTIONAL = [step.name for step in STEPS if not step.is_required]
 

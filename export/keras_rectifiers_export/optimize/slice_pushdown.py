@@ -8,17 +8,12 @@ from ..graph import edit, marks, shapes
 from ..graph.builder import END, Builder
 from ..graph.passes import Run
 from ..graph.values import (
-    ELEMENTWISE,
-    REDUCTIONS,
-    RESHAPES,
-    axes_of,
     constant,
     dims,
     operands,
-    permutation,
     rank,
 )
-from .simplify import constant_target
+from .axis_flow import input_axes, remade
 
 Cut = tuple[int, int, int]  # axis, start, stop
 _WORTH_SAVING = {"LayerNormalization", "MatMul"}
@@ -30,7 +25,7 @@ def push_down_slices(model: ir.Model, run: Run) -> Counter[str]:
     asks: dict[ir.Node, list[Cut | None]] = {}
     for node in reversed(list(model.graph)):
         y = node.outputs[0]
-        cuts = {_asked_by(use.node, use.idx, asks) for use in y.uses()}
+        cuts = {asks[n][i] if n in asks else slice_read(n, i) for n, i in y.uses()}
         if len(node.outputs) == len(cuts) == 1 and not y.is_graph_output() and (cut := cuts.pop()):
             axes = _input_axes(node, cut)
             if axes is not None and dims(y)[cut[0]] != 1:
@@ -52,9 +47,8 @@ def push_down_slices(model: ir.Model, run: Run) -> Counter[str]:
     return Counter({"products and norms cut to what is read": saved})
 
 
-def _asked_by(reader: ir.Node, index: int, asks: dict[ir.Node, list[Cut | None]]) -> Cut | None:
-    if reader in asks:
-        return asks[reader][index]
+def slice_read(reader: ir.Node, index: int) -> Cut | None:
+    """The part that a Slice or a Gather takes of its input at `index`."""
     count = rank(reader.inputs[0])
     if index or not count:
         return None
@@ -73,42 +67,11 @@ def _asked_by(reader: ir.Node, index: int, asks: dict[ir.Node, list[Cut | None]]
 
 def _input_axes(node: ir.Node, cut: Cut) -> list[int | None] | None:
     """For each input, the axis to slice or None, if the node can work on the slice alone."""
-    if any(x is None or x.shape is None for x in (*node.inputs, *node.outputs)):
-        return None
-    kind, axis, inputs, out = node.op_type, cut[0], operands(node), dims(node.outputs[0])
-    rest: list[int | None] = [None] * (len(inputs) - 1)
-    own = (node.attributes.get_int("axis", -1) or 0) % len(out)
-
-    def aligned(values: list[ir.Value]) -> list[int | None] | None:
-        places = [axis - len(out) + len(dims(x)) for x in values]
-        axes = [
-            a if a >= 0 and dims(x)[a] != 1 else None for x, a in zip(values, places, strict=True)
-        ]
-        # An axis of unknown size may be 1, and broadcast. It still has a first and a last element.
-        sizes = {dims(x)[a] for x, a in zip(values, axes, strict=True) if a is not None}
-        return axes if len(sizes) == 1 or cut[1:] in ((0, 1), (-1, END)) else None
-
-    if kind in ELEMENTWISE:
-        return aligned(inputs)
-    if kind == "MatMul" and min(len(dims(x)) for x in inputs) > 1:
-        return {len(out) - 2: [len(dims(inputs[0])) - 2, None], len(out) - 1: None}.get(
-            axis, aligned(inputs)
-        )
-    if kind in ("LayerNormalization", "RMSNormalization"):
-        return [axis, *rest] if axis < own else None
-    if kind in ("Softmax", "LogSoftmax", "Concat"):
-        return [axis] * len(inputs) if axis != own else None
-    if kind in REDUCTIONS and len(dims(inputs[0])) == len(out):
-        reduced = [a % len(out) for a in axes_of(node) or range(len(out))]
-        return [axis, *rest] if axis not in reduced else None
-    if kind == "Transpose":
-        return [permutation(node)[axis]]
-    if kind in RESHAPES and dims(inputs[0])[: axis + 1] == out[: axis + 1]:
-        target = constant_target(inputs[0], out)
-        return [axis, *rest] if target is not None else None
-    if kind == "Gather" and not node.attributes.get_int("axis") and axis < len(dims(inputs[1])):
-        return [None, axis]
-    return None
+    axes = input_axes(node, cut[0])
+    pairs = zip(operands(node), axes or (), strict=False)
+    sizes = {dims(x)[axis] for x, axis in pairs if axis is not None}
+    # An axis of unknown size may be 1, and broadcast. It still has a first and a last element.
+    return axes if len(sizes) == 1 or cut[1:] in ((0, 1), (-1, END)) else None
 
 
 def _shrunk(
@@ -123,10 +86,6 @@ def _shrunk(
             return op.cut(x, *ask)
 
     inputs = [piece(x, ask) for x, ask in zip(operands(node), asks, strict=True)]
-    if node.op_type in RESHAPES:
-        target = constant_target(operands(node)[0], dims(y)) or []
-        result = op.Reshape(inputs[0], [0 if a == cut[0] else n for a, n in enumerate(target)])
-    else:
-        result = op.node(node.op_type, inputs, dict(node.attributes))[0]
+    (result,) = remade(op, node, inputs, cut[:1])
     marks.cut(y, result, *cut)
     return result

@@ -1,76 +1,76 @@
-"""A float32 model in which any one layer can be made to round as it would in 8 bits."""
+"""How much each layer's rounding harms the outputs, from a file that can round any one alone."""
 
-from collections import defaultdict
+import functools
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
-from .quantizer import WITH_WEIGHTS, rounded
+from ..check import runners
+from . import convolutions, products
+from .calibration import Feed
+from .nodes import Nodes
+
+_SWITCH = "keras_rectifiers/switch"
 
 
-class Switchboard:
-    """Changes `model` in place. Each layer's rounding is multiplied by an input that is 0 or 1."""
+def harm(
+    exact: runners.OnnxFile, layer_of: Mapping[str, str], plan: products.Plan, feed: Feed
+) -> dict[str, float]:
+    """By layer: the squared relative error that the outputs get when it alone is quantized.
 
-    def __init__(
-        self, model: onnx.ModelProto, layer_of: Mapping[str, str], is_static: bool, folder: Path
-    ) -> None:
-        graph, self._folder = model.graph, folder
-        stored = {tensor.name: tensor for tensor in graph.initializer}
-        self._weights: dict[str, dict[str, tuple[str, onnx.TensorProto]]] = defaultdict(dict)
-        self.layers = list(
-            dict.fromkeys(layer_of[node.name] for node in graph.node if node.name in layer_of)
+    `layer_of` has the nodes that can be quantized.
+    """
+    model, layers = ir.load(exact.path), list(dict.fromkeys(layer_of.values()))
+    switch = ir.val(_SWITCH, ir.DataType.INT64, [])
+    model.graph.inputs.append(switch)
+    writer = products.Writer(plan, shares_inputs=False)
+    for node in [node for node in model.graph if node.name in layer_of]:
+        add = Nodes(model, node)
+        rounding = writer.write if node.name in plan.rounded else _with_fixed_ranges
+        last = add(
+            "If",
+            add("Equal", switch, layers.index(layer_of[str(node.name)])),
+            then_branch=add.branch(functools.partial(rounding, add, node)),
+            else_branch=add.branch(functools.partial(add.copy_of, node)),
         )
-        # The quantizer merges a ReLU into the range of the op before it.
-        rectified = {node.input[0] for node in graph.node if node.op_type in ("Clip", "Relu")}
-        nodes: list[onnx.NodeProto] = []
-        for node in graph.node:
-            copy, after = onnx.NodeProto.FromString(node.SerializeToString()), []
-            if node.name in layer_of:
-                switch = _switch(layer_of[node.name])
-                if node.op_type in WITH_WEIGHTS:
-                    name = node.input[node.op_type != "Gather"]
-                    self._weights[layer_of[node.name]][name] = (node.op_type, stored[name])
-                if node.op_type in ("Conv", "MatMul"):
-                    copy.input[0] = f"{node.name}/rounded"
-                    nodes += _rounding(node.input[0], copy.input[0], switch)
-                if is_static and node.output[0] not in rectified:
-                    copy.output[0] = f"{node.name}/exact"
-                    after = _rounding(copy.output[0], node.output[0], switch)
-            nodes += [copy, *after]
-        graph.ClearField("node")
-        graph.node.extend(nodes)
-        # A feed can override an initializer that is also an input.
-        inputs: dict[str, Any] = {_switch(layer): [] for layer in self.layers} | {
-            name: tensor.dims
-            for found in self._weights.values()
-            for name, (_, tensor) in found.items()
-        }
-        graph.input.extend(
-            helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s) for n, s in inputs.items()
-        )
+        add.replace(node, last)
+    # Labels hardly move on a few rows, so then the last quantized layer is compared.
+    names = [y.name for y in exact.outputs if "float" in y.dtype]
+    if not names:
+        last.dtype = ir.DataType.FLOAT
+        model.graph.outputs.append(last)
+        names = [str(last.name)]
+    session = exact.session_for(ir.to_proto(model))
 
-    def feed(self, layer: str | None) -> Mapping[str, np.ndarray]:
-        """The further inputs that make `layer` round, and no other."""
-        feed = {_switch(other): np.array(other == layer, "float32") for other in self.layers}
-        for name, (op_type, tensor) in self._weights.get(layer or "", {}).items():
-            feed[name] = rounded(op_type, numpy_helper.to_array(tensor, str(self._folder)))
-        return feed
+    def outputs(number: int) -> list[np.ndarray]:
+        return session.run(names, {**feed, _SWITCH: np.array(number)})
+
+    before = outputs(-1)
+    return {layer: max(map(_error, before, outputs(n))) for n, layer in enumerate(layers)}
 
 
-def _switch(layer: str) -> str:
-    return f"{layer}/switch"
+def _error(exact: np.ndarray, rounded: np.ndarray) -> float:
+    """The mean, over the columns, of the squared error as a share of the column's variance."""
+    if exact.shape != rounded.shape or not exact.size:
+        return float(exact.shape != rounded.shape)
+    a, b = (np.reshape(y, (-1, y.shape[-1] if y.ndim > 1 else 1)) for y in (exact, rounded))
+    with np.errstate(all="ignore"):
+        spreads = a.var(axis=0) + 0.1 * np.median(a.var(axis=0)) if len(a) > 2 else a.var()
+        return float(np.nan_to_num(np.square(a - b).mean(axis=0) / spreads, posinf=1e30).mean())
 
 
-def _rounding(x: str, y: str, switch: str) -> list[onnx.NodeProto]:
-    whole, scale, zero, back, error, shown = (f"{x}/{y}/{n}" for n in range(6))
-    return [
-        helper.make_node("DynamicQuantizeLinear", [x], [whole, scale, zero]),
-        helper.make_node("DequantizeLinear", [whole, scale, zero], [back]),
-        helper.make_node("Sub", [back, x], [error]),
-        helper.make_node("Mul", [error, switch], [shown]),
-        helper.make_node("Add", [x, shown], [y]),
-    ]
+def _with_fixed_ranges(add: Nodes, node: ir.Node) -> ir.Value:
+    def rounded(x: ir.Value | None) -> ir.Value:
+        add("DynamicQuantizeLinear", x)
+        quantizer = add.made[-1]
+        quantizer.resize_outputs(3)
+        for number, y in enumerate(quantizer.outputs):
+            y.name = f"{quantizer.name}/{number}"
+        return add("DequantizeLinear", *quantizer.outputs)
+
+    is_conv = node.op_type == "Conv"
+    y = add.copy_of(node, [rounded(node.inputs[0]), convolutions.rounded(node)] if is_conv else [])
+    # The quantizer merges a ReLU into the range of the op before it.
+    is_rectified = any(user.op_type in ("Clip", "Relu") for user in node.outputs[0].consumers())
+    return y if is_rectified else rounded(y)

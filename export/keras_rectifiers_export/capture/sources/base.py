@@ -95,6 +95,18 @@ class Source(abc.ABC):
         return any(map(is_users, (*map(type, layers), *functions)))
 
     @property
+    def objective(self) -> str | None:
+        """What it was compiled to predict: "classes", "flags", "next token" or "numbers"."""
+        if hasattr(self.model, "generate_step"):
+            return "next token"
+        losses = filter(None, tree.flatten(getattr(self.model, "loss", None)))
+        names = (
+            x if isinstance(x, str) else getattr(x, "__name__", type(x).__name__) for x in losses
+        )
+        found = {_objective_of(name.lower().replace("_", "")) for name in names}
+        return found.pop() if len(found) == 1 else None
+
+    @property
     def is_channels_first(self) -> bool:
         convolutions = (x for x in self.layers.values() if hasattr(x, "kernel_size"))
         return {getattr(x, "data_format", None) for x in convolutions} == {"channels_first"}
@@ -103,6 +115,15 @@ class Source(abc.ABC):
     def is_float64(self) -> bool:
         layers = (self.model, *self.layers.values())
         return any(getattr(layer, "compute_dtype", None) == "float64" for layer in layers)
+
+
+def _objective_of(loss: str) -> str | None:
+    if "categorical" in loss:
+        return "classes"
+    if loss == "bce" or "binary" in loss or "hinge" in loss:
+        return "flags"
+    is_error = loss in ("mae", "mape", "mse", "msle", "huber", "logcosh") or loss.endswith("error")
+    return "numbers" if is_error else None
 
 
 def package_of(item: object) -> str:

@@ -1,8 +1,7 @@
 """TextVectorization on dense tensors, with "" for the places that a ragged one would leave out."""
 
 import functools
-import re
-import string
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +13,17 @@ from ...aliases import Layer, TfTensor
 from ...capture.sources.base import stock_name
 from ...graph import shapes
 from ...graph.builder import Builder
-from ...graph.values import dims
+from ...graph.values import dims, numpy_type
 from .. import quirks
 from ..ops import strings
 from ..registry import stand_in
+from . import words
+from .words import Cleaning
 
 Value = ir.Value
 
 _SPLITS = ("whitespace", "character")
+_COMMON_WORDS = 2**15  # The file holds these twice.
 
 
 def vectorization(layer: Layer, inputs: TfTensor) -> Any:
@@ -29,25 +31,64 @@ def vectorization(layer: Layer, inputs: TfTensor) -> Any:
     standardize, split, ngrams = (config[key] for key in ("standardize", "split", "ngrams"))
     if config["ragged"] or split not in _SPLITS or inputs.shape[1:].as_list() not in ([], [1]):
         return NotImplemented
-    if standardize in ("lower", "lower_and_strip_punctuation"):
-        inputs = tf.strings.lower(inputs)
-    if standardize in ("strip_punctuation", "lower_and_strip_punctuation"):
-        inputs = tf.strings.regex_replace(inputs, f"[{re.escape(string.punctuation)}]", "")
+    (lookup,) = (x for x in vars(layer).values() if stock_name(x) == "StringLookup")
+    lowers = standardize in ("lower", "lower_and_strip_punctuation")
+    strips = standardize in ("strip_punctuation", "lower_and_strip_punctuation")
+    cleaning = Cleaning(lowers, strips)
     inputs = standardize(inputs) if callable(standardize) else inputs
     widths = range(1, ngrams + 1) if isinstance(ngrams, int) else ngrams
     length = config["output_sequence_length"]
 
+    if split == "whitespace" and not widths and config["output_mode"] == "int" and any(cleaning):
+        return _ids(inputs, lookup, cleaning, length)
+
     def emit(op: Builder, texts: Value) -> Value:
-        tokens = (_words if split == "whitespace" else _characters)(op, op.reshape(texts, -1))
-        tokens = _ngrams(op, tokens, widths) if widths else tokens
-        if length:
-            blanks = op.fill("", object, op.size(tokens, 0), length)
-            tokens = op.cut(op.Concat(tokens, blanks, axis=1), 1, 0, length)
-        return tokens
+        texts = op.reshape(texts, -1)
+        if split == "whitespace":
+            tokens = words.cleaned_where_needed(op, words.split(op, texts), cleaning)
+            tokens = _packed(op, tokens, _is_token(op, tokens))
+        else:
+            tokens = _characters(op, words.cleaned_texts(op, texts, cleaning))
+        return _of_length(op, _ngrams(op, tokens, widths) if widths else tokens, length)
 
     tokens = stand_in(emit, [inputs], tf.TensorSpec((inputs.shape[0], length), tf.string))
-    (lookup,) = (x for x in vars(layer).values() if stock_name(x) == "StringLookup")
     return lookup.call(tokens)  # "" is its mask token.
+
+
+def _ids(texts: TfTensor, lookup: Layer, cleaning: Cleaning, length: int | None) -> TfTensor:
+    """A common word that is clean as it stands is looked up at once, and only the rest cleaned."""
+    with tf.init_scope():
+        common = itertools.islice(enumerate(lookup.get_vocabulary()), 2, _COMMON_WORDS)
+    clean = {"": 0} | {str(word): n for n, word in common if word and cleaning.leaves(word)}
+
+    def look_up_clean(op: Builder, texts: Value) -> list[Value]:
+        tokens = words.split(op, op.reshape(texts, -1))
+        keys, numbers = np.array(list(clean), object), np.array(list(clean.values()))
+        ids = strings.look_up(op, tokens, keys, numbers, -1)
+        places = op.transpose(op.NonZero(op.Less(ids, 0)), [1, 0])
+        return [ids, places, words.cleaned(op, op.GatherND(tokens, places), cleaning)]
+
+    def put_back(op: Builder, ids: Value, places: Value, others: Value) -> Value:
+        ids = op.ScatterND(ids, places, others)
+        return _of_length(op, _packed(op, ids, op.cast(ids, "bool")), length)
+
+    rows = texts.shape[0]
+    specs = [((rows, None), tf.int64), ((None, 2), tf.int64), ((None,), tf.string)]
+    ids, places, others = stand_in(look_up_clean, [texts], *itertools.starmap(tf.TensorSpec, specs))
+    spec = tf.TensorSpec((rows, length), tf.int64)
+    return stand_in(put_back, [ids, places, lookup.call(others)], spec)
+
+
+def _blanks(op: Builder, tokens: Value, count: int) -> Value:
+    """That many columns of padding, for words or for ids."""
+    blank = "" if tokens.dtype == ir.DataType.STRING else 0
+    return op.fill(blank, numpy_type(tokens), op.size(tokens, 0), count)
+
+
+def _of_length(op: Builder, tokens: Value, length: int | None) -> Value:
+    if not length:
+        return tokens
+    return op.cut(op.Concat(tokens, _blanks(op, tokens, length), axis=1), 1, 0, length)
 
 
 def _is_token(op: Builder, tokens: Value) -> Value:
@@ -60,16 +101,9 @@ def _packed(op: Builder, tokens: Value, keep: Value) -> Value:
     flags = op.Concat(op.cast(keep, "int32"), op.fill(0, "int32", rows, 1), axis=1)
     longest = op.reduce("Max", op.reduce("Sum", flags, [1]), [0])
     found, order = quirks.top_k(op, flags, op.vector(op.Max(longest, 1)), 1)
-    padded = op.Concat(tokens, strings.blank_column(op, tokens), axis=1)
+    padded = op.Concat(tokens, _blanks(op, tokens, 1), axis=1)
     packed = op.GatherElements(padded, op.Where(op.cast(found, "bool"), order, width), axis=1)
     return op.cut(packed, 1, 0, longest)
-
-
-def _words(op: Builder, texts: Value) -> Value:
-    for space in "\t\n\v\f\r":  # onnxruntime takes only " " for white space.
-        texts = strings.replace(op, texts, space, " ")
-    pieces, _ = op.node("StringSplit", [texts], {"delimiter": " "}, 2)
-    return _packed(op, pieces, _is_token(op, pieces))
 
 
 def _characters(op: Builder, texts: Value) -> Value:
@@ -85,8 +119,8 @@ def _characters(op: Builder, texts: Value) -> Value:
 
 
 def _ngrams(op: Builder, tokens: Value, widths: Sequence[int]) -> Value:
-    rows, count = op.sizes(tokens)
-    padded = op.Concat(tokens, op.fill("", object, rows, max(widths)), axis=1)
+    count = op.size(tokens, 1)
+    padded = op.Concat(tokens, _blanks(op, tokens, max(widths)), axis=1)
     shifted = [op.cut(padded, 1, start, op.Add(count, start)) for start in range(max(widths))]
 
     def join(a: Value, b: Value) -> Value:

@@ -66,8 +66,11 @@ def equal(op: Builder, x: Value, y: Value) -> Value:
 def _change_case(op: Builder, node: TfOp, x: Value) -> Value:
     if node.attrs["encoding"]:
         raise NotImplementedError("it changes the case of letters beyond ASCII")
+    return with_case(op, x, node.type.removeprefix("String").upper())
+
+
+def with_case(op: Builder, x: Value, action: str) -> Value:
     # The C locale is on every machine, and like TensorFlow it changes ASCII letters only.
-    action = node.type.removeprefix("String").upper()
     settings = {"case_change_action": action, "is_case_sensitive": 1, "locale": "C"}
     texts = op.Concat(np.array(["."]), op.reshape(x, -1), axis=0)  # It takes no empty tensor.
     return op.reshape(op.cut(op.StringNormalizer(texts, **settings), 0, 1), op.Shape(x))
@@ -93,7 +96,7 @@ def _join(op: Builder, node: TfOp, first: Value, *others: Value) -> Value:
     return first
 
 
-def blank_column(op: Builder, x: Value) -> Value:
+def _blank_column(op: Builder, x: Value) -> Value:
     return op.fill("", object, op.size(x, 0), 1)
 
 
@@ -101,18 +104,18 @@ def replace(op: Builder, texts: Value, old: str, new: str) -> Value:
     """`str.replace` on a vector. ONNX has no such op, so this splits and joins again."""
     op.require_opset(20)
     pieces, counts = op.node("StringSplit", [texts], {"delimiter": old}, 2)
-    pieces = op.Concat(pieces, blank_column(op, texts), axis=1) if new else pieces
+    pieces = op.Concat(pieces, _blank_column(op, texts), axis=1) if new else pieces
     if new:
         followed = op.Less(op.Add(op.count(op.size(pieces, 1)), 1), op.Unsqueeze(counts, [1]))
         pieces = op.StringConcat(pieces, op.Gather(np.array(["", new]), op.cast(followed, "int64")))
 
     def halve(op: Builder, _: Value, row: Value) -> list[Value]:
-        width, padded = op.size(row, 1), op.Concat(row, blank_column(op, row), axis=1)
+        width, padded = op.size(row, 1), op.Concat(row, _blank_column(op, row), axis=1)
         row = op.StringConcat(op.cut(padded, 1, 0, width, 2), op.cut(padded, 1, 1, step=2))
         return [op.Greater(width, 2), row]
 
     (joined,) = op.loop(None, op.Greater(op.size(pieces, 1), 1), [pieces], halve, [(None, None)])
-    result = op.Gather(op.Concat(joined, blank_column(op, texts), axis=1), 0, axis=1)
+    result = op.Gather(op.Concat(joined, _blank_column(op, texts), axis=1), 0, axis=1)
     shapes.refine(result, dims(texts))
     return result
 

@@ -1,0 +1,104 @@
+"""How often a quantized file makes Keras's decision, and how sure a sample makes us of that."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+Z = 1.96  # For intervals that hold the truth 95 times in 100.
+MOST_MISSES = 0.01
+MOST_MISSES_IN_A_CLASS = 0.1
+# Two logits are nearly tied if they are this close, which is 55% against 45%, and within this
+# share of the spread of a row's logits. The second is for a model that is never sure.
+_TIE, _TIE_SHARE = 0.2, 0.1
+
+
+def wilson(share: float, count: float) -> tuple[float, float]:
+    """The interval for a share that was seen in `count` independent trials (Wilson 1927)."""
+    pull = Z**2 / count
+    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = ((share + pull / 2 + side) / (1 + pull) for side in (-reach, reach))
+    return max(low, 0.0), min(high, 1.0)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """
+    Attributes:
+        top1: The share of all decisions that are Keras's.
+        misses: The share that differ, and not at a near tie.
+        trials: The number of independent decisions that the sample is worth.
+        worst_class: The class with the largest share of such misses, and that share.
+    """
+
+    top1: float
+    misses: float
+    trials: float
+    worst_class: tuple[str, float]
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return wilson(1 - self.misses, self.trials)
+
+    @property
+    def growth_needed(self) -> float:
+        """How many times larger a sample like this one must be to show that it is in the limit."""
+        room = max(MOST_MISSES - self.misses, MOST_MISSES / 10)
+        return Z**2 * MOST_MISSES * (1 - MOST_MISSES) / room**2 / self.trials
+
+
+class Decisions:
+    """A tally. A class is a label, or for yes-or-no outputs, one answer in one column."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []  # The number of decisions in each example.
+        self._classes: Counter[str] = Counter()
+        self._flips: list[tuple[int, float, str, str]] = []  # Example, gap, Keras's, the file's.
+        self._variance = 0.0
+
+    def add(
+        self, ours: np.ndarray, theirs: np.ndarray, logits: np.ndarray | None, by_column: bool
+    ) -> None:
+        """Keras's labels and the file's, by example. `logits` are Keras's, with one more axis."""
+        if not ours.size:
+            return
+        differ, gaps = ours != theirs, np.full(ours.shape, np.inf)
+        if logits is not None:
+            chosen = np.clip(theirs.astype(int), 0, logits.shape[-1] - 1)[..., None]
+            gaps = logits.max(-1) - np.take_along_axis(logits, chosen, -1)[..., 0]
+            self._variance += float(np.nan_to_num(logits.var(-1), posinf=0).sum())
+        width = ours.shape[-1] if by_column and ours.ndim > 1 else 1
+
+        def name(label: object, column: int) -> str:
+            return f"{label} in column {column}" if width > 1 else str(label)
+
+        for column, labels in enumerate(ours.reshape(-1, width).T):
+            for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
+                self._classes[name(label, column)] += int(count)
+        for at in zip(*np.nonzero(differ), strict=True):
+            both = name(ours[at], at[-1]), name(theirs[at], at[-1])
+            self._flips.append((len(self._sizes) + at[0], float(gaps[at]), *both))
+        self._sizes += [ours[:1].size] * len(ours)
+
+    def result(self) -> Agreement | None:
+        if not self._sizes:
+            return None
+        sizes, total = np.array(self._sizes), sum(self._sizes)
+        tie = min(_TIE, _TIE_SHARE * math.sqrt(self._variance / total))
+        clear = [flip for flip in self._flips if not flip[1] <= tie]
+        share = len(clear) / total
+        # The decisions in one example, such as a picture's pixels, may all go wrong together.
+        by_example = np.bincount([flip[0] for flip in clear], minlength=len(sizes))
+        variance = np.square(by_example - share * sizes).sum() / total**2
+        trials = share * (1 - share) / variance if variance else 0
+        trials = float(np.clip(trials, len(sizes), total))
+        # A class's rows are those that either side gives it. One miss alone proves nothing.
+        lost, gained = Counter(flip[2] for flip in clear), Counter(flip[3] for flip in clear)
+        shares = {
+            label: count / (self._classes[label] + gained[label])
+            for label, count in (lost + gained).items()
+            if count > 1
+        }
+        worst = max(shares.items(), key=lambda item: item[1], default=("", 0.0))
+        return Agreement(1 - len(self._flips) / total, share, trials, worst)

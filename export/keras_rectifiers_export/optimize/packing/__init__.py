@@ -1,0 +1,1 @@
+"""Not computing the padding of sequences: trimming its columns, and packing the real tokens."""

@@ -1,0 +1,177 @@
+"""Matrix products and tables in 8 bits, with a scale for each row.
+
+A row finds its own scale as the file runs, so its answer doesn't depend on the rest of its batch.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.nan import may_hold_nan
+from ..graph.values import constant, made_by, operands
+from .calibration import Channels
+from .nodes import Nodes
+
+# Without VNNI, pairs of products are added in 16 bits, which larger weights would overflow.
+WEIGHT_STEPS = 64
+LAST_QUANTIZING_OPSET = 27  # onnxruntime 1.32 has no QuantizeLinear for later ones.
+_NARROWEST = 4  # The scale of a shorter row would take more room than its rounding saves.
+_OUTLIER = 8  # Times the usual channel's effect on the outputs.
+_MOST_OUTLIERS = 8
+_ZERO = np.uint8(128)
+
+
+def weights_of(node: ir.Node) -> ir.Value | None:
+    """The stored matrix of a MatMul or a Gather, if it is one that we can quantize."""
+    if node.op_type == "Gather" and not node.attributes.get_int("axis"):
+        stored, depth = operands(node)[0], 1
+    elif node.op_type == "MatMul":
+        tied = made_by(node.inputs[1], "Transpose")
+        stored, depth = (operands(tied)[0], 1) if tied else (operands(node)[1], 0)
+    else:
+        return None
+    is_matrix = stored.const_value is not None and len(stored.const_value.shape) == 2
+    if not is_matrix or stored.dtype != ir.DataType.FLOAT:
+        return None
+    array = np.asarray(constant(stored))
+    return stored if array.shape[depth] >= _NARROWEST and np.isfinite(array).all() else None
+
+
+def _kernel(node: ir.Node) -> np.ndarray:
+    """With a column for each output of a product, or each row of a table."""
+    stored = weights_of(node)
+    array = np.asarray(constant(stored))
+    return array if node.op_type == "MatMul" and node.inputs[1] is stored else array.T
+
+
+class Rounded(NamedTuple):
+    """A kernel is about `whole × steps × factors`, where `factors` is a column.
+
+    The rows that are `outliers` have a factor of 0, and stay in float32 as `exact`.
+    """
+
+    whole: np.ndarray
+    steps: np.ndarray
+    factors: np.ndarray
+    outliers: np.ndarray
+    exact: np.ndarray
+
+
+class Plan:
+    """The rounded weights of a file's products and tables, by the name of their node."""
+
+    def __init__(self, graph: ir.Graph, seen: Mapping[str, Channels]) -> None:
+        stored = {node: weights for node in graph if (weights := weights_of(node))}
+        tables = {weights for node, weights in stored.items() if node.op_type == "Gather"}
+        # Products that share an input or a kernel share their factors.
+        teams: dict[ir.Value, list[ir.Node]] = defaultdict(list)
+        by_weights: dict[ir.Value, list[ir.Node]] = {}
+        for node, weights in stored.items():
+            if node.op_type == "MatMul":
+                by_weights.setdefault(weights, teams[operands(node)[0]]).append(node)
+        self.bias_shifts: dict[str, np.ndarray] = {}
+        shared: dict[ir.Value, Rounded] = {}
+        for team in filter(None, teams.values()):
+            kernels = {stored[node]: _kernel(node) for node in team}
+            peaks = np.max([seen[str(node.name)].peak for node in team], axis=0)
+            factors = _factors(peaks, list(kernels.values()), tables.isdisjoint(kernels))
+            shared |= {x: _rounded(kernel, factors, WEIGHT_STEPS) for x, kernel in kernels.items()}
+            for node in team:
+                whole, steps, *_ = shared[stored[node]]
+                mean = seen[str(node.name)].mean.astype("float32") * (factors > 0)
+                shift = (mean * factors) @ whole * steps - mean @ kernels[stored[node]]
+                self.bias_shifts[str(node.name)] = shift
+        for node, weights in stored.items():
+            if weights not in shared:
+                kernel = _kernel(node)
+                shared[weights] = _rounded(kernel, np.ones(len(kernel), "float32"), 127)
+        self.rounded = {str(node.name): shared[weights] for node, weights in stored.items()}
+
+
+def _factors(peaks: np.ndarray, kernels: list[np.ndarray], may_spare: bool) -> np.ndarray:
+    """What to multiply each input channel by, and divide its weights by.
+
+    One channel with large values would leave no steps for the others. The factors even out each
+    channel's inputs and weights, whatever its unit (Xiao et al. 2023). The few channels that are
+    large in both get 0, and stay in float32 (Dettmers et al. 2022).
+    """
+    magnitudes = (np.abs(kernel) for kernel in kernels)
+    shares = [(x / (x.max(axis=0) + 1e-30)).max(axis=1) for x in magnitudes]
+    sizes = np.max(shares, axis=0).astype(float) + 1e-9
+    effects = peaks * sizes
+    if not effects.any():
+        return np.ones(len(peaks), "float32")
+    usual = np.median(effects[effects > 0])
+    # A channel that was quiet in the sample may not stay so.
+    factors = sizes / np.sqrt(np.maximum(effects, 0.1 * usual))
+    factors /= np.median(factors)
+    if may_spare and effects.max() > _OUTLIER * usual:
+        factors[np.argsort(-effects, kind="stable")[: min(len(peaks) // 16, _MOST_OUTLIERS)]] = 0
+    return factors.astype("float32")
+
+
+def _rounded(kernel: np.ndarray, factors: np.ndarray, most: int) -> Rounded:
+    scaled = kernel / np.where(factors > 0, factors, np.inf)[:, None]
+    steps = np.maximum(np.abs(scaled).max(axis=0) / most, np.float32(1e-30))
+    scaled /= steps
+    outliers = np.flatnonzero(factors == 0)
+    whole = np.rint(scaled, out=scaled).astype("int8")
+    return Rounded(whole, steps, factors, outliers, kernel[outliers])
+
+
+class Writer:
+    """Writes the 8-bit form of nodes into one model, and stores what they share once."""
+
+    def __init__(self, plan: Plan, shares_inputs: bool = True) -> None:
+        self._plan, self._shares_inputs = plan, shares_inputs
+        self._stored: dict[int, ir.Value] = {}
+        self._inputs: dict[tuple[ir.Value, int], tuple[ir.Value, ...]] = {}
+
+    def write(self, add: Nodes, node: ir.Node) -> ir.Value:
+        whole, steps, factors, outliers, exact = self._plan.rounded[str(node.name)]
+        is_table = node.op_type == "Gather" or made_by(node.inputs[1], "Transpose")
+        weights = self._once(add, whole, is_transposed=bool(is_table))
+        if node.op_type == "Gather":
+            ids = operands(node)[1]
+            rows = add("Cast", add("Gather", weights, ids), to=ir.DataType.FLOAT)
+            scales = add("Unsqueeze", add("Gather", self._once(add, steps), ids), np.array([-1]))
+            rows = add("Mul", rows, scales)
+            return add("Mul", rows, factors) if (factors != 1).any() else rows
+        x = operands(node)[0]
+        if (key := (x, id(factors))) not in self._inputs or not self._shares_inputs:
+            one = add(
+                "Cast", add("Cast", add("Size", x), to=ir.DataType.BOOL), to=ir.DataType.FLOAT
+            )
+            self._inputs[key] = (*_by_row(add, x, factors), one)
+        small, row_steps, one = self._inputs[key]
+        weights = add("Transpose", weights, perm=[1, 0]) if is_table else weights
+        sums = add("Cast", add("MatMulInteger", small, weights, _ZERO), to=ir.DataType.FLOAT)
+        # onnxruntime applies the steps inside the product only if they look like two scales.
+        both = add("Mul", one, self._once(add, steps))
+        y = add("Mul", add("Mul", sums, both), row_steps)
+        if outliers.size:
+            large = add("Gather", x, outliers, axis=-1)
+            y = add("Sum", y, add("MatMul", large, self._once(add, exact)))
+        return y
+
+    def _once(self, add: Nodes, array: np.ndarray, is_transposed: bool = False) -> ir.Value:
+        if id(array) not in self._stored:
+            self._stored[id(array)] = add.stored(array.T if is_transposed else array)
+        return self._stored[id(array)]
+
+
+def _by_row(add: Nodes, x: ir.Value, factors: np.ndarray) -> tuple[ir.Value, ir.Value]:
+    """x in bytes, and the size of a step in each row."""
+    balanced = add("Mul", x, factors / 127)
+    sizes = add("Abs", balanced)
+    steps = add("Max", add.along_rows("ReduceMax", sizes), 1e-30)
+    if may_hold_nan(x):  # A maximum may drop it, and a byte can't hold it.
+        steps = add("Add", steps, add("Mul", add.along_rows("ReduceSum", sizes), 0.0))
+    shares = add("Div", balanced, steps)
+    if add.opset > LAST_QUANTIZING_OPSET:
+        rounded = add("Add", add("Mul", shares, 127.0), _ZERO + 0.5)
+        return add("Cast", rounded, to=ir.DataType.UINT8), steps
+    return add("QuantizeLinear", shares, 1 / 127, _ZERO), steps
