@@ -4,12 +4,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from . import options
+from . import options, text_task
 from . import progress as progress_display
 from .aliases import Model
-from .check import Policy, Reference, check, runners
+from .check import Policy, Reference, check, reference_for, runners
 from .errors import ExportError, UsageError
 from .findings import Finding
+from .inputs.cached import CachedSubject, sizes_for
 from .inputs.sizes import InputSizes
 from .inputs.subject import Subject
 from .lower.conversions import Conversions
@@ -17,7 +18,7 @@ from .onnx_export import ChannelsFirst, OnnxExport, moved_names
 from .options import DEFAULT_OPSET
 from .quantize import search
 from .report import Report
-from .write import saved_model
+from .write import companion, saved_model
 from .write.staging import path_of, staged
 
 StrPath = str | os.PathLike[str]
@@ -35,11 +36,15 @@ def to_onnx(
     channels_first: ChannelsFirst = False,
     metadata: Mapping[str, str] | None = None,
     conversions: Conversions | None = None,
+    random: bool = False,
+    cache: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     progress: bool = True,
 ) -> Report:
     """Export `model` to an ONNX file, which is kept only if onnxruntime agrees with Keras on it.
+
+    A keras-hub text task also gets a tokenizer beside the file, unless its sample is token ids.
 
     Args:
         model: A Keras model, a tf-keras model, or the folder of a SavedModel.
@@ -57,6 +62,8 @@ def to_onnx(
         metadata: Text to store in the file, by key.
         conversions: Your own, for this call: `rule(op, layer, *inputs)` by a layer's class, or
             `rule(op, node, *inputs)` by the type of a TensorFlow op. `op` builds ONNX nodes.
+        random: Keep the random draws that `predict` makes, where the model is otherwise refused.
+        cache: For a keras-hub CausalLM, write one step of generation with a key-value cache.
         rtol, atol: Allow exactly `atol + rtol * scale`, where the scale is an output's largest
             magnitude, in place of the default tolerance. For int8, `rtol` limits each output's
             RMS error as a share of its spread, in place of the default limits.
@@ -65,19 +72,27 @@ def to_onnx(
     Raises:
         ExportError: The model can't be exported, or the file failed. `path` is untouched.
     """
-    options.require_valid(opset, optimize_for, dtype, metadata, conversions, rtol, atol)
+    options.require_valid(
+        opset, optimize_for, dtype, metadata, conversions, rtol, atol, random, cache
+    )
     runners.require_opset(int(opset))
-    subject = Subject.of(model, sample, input_signature, across=dtype == "int8")
-    policy = Policy(dtype, rtol, atol)
+    subject = Subject.of(model, sample, input_signature, dtype == "int8", random)
+    policy, text = Policy(dtype, rtol, atol), None
+    if text_task.takes_text(subject):
+        subject, text = text_task.parted(subject, cache)
+    subject = CachedSubject.around(subject) if cache else subject
     if dtype == "int8":
         search.require_a_sample(subject)
-    with progress_display.stages(progress) as begin, staged(path, folder=False) as (new, notes):
+    tokenizer = text.json.encode() if text else None
+    metadata = {**(metadata or {}), **companion.metadata_for(tokenizer)}
+    with (
+        progress_display.stages(progress) as begin,
+        staged(path, folder=False, tokenizer=tokenizer) as (new, notes),
+    ):
         begin("converting to ONNX")
-        export = OnnxExport(
-            subject, int(opset), optimize_for, dtype, metadata or {}, conversions or {}
-        )
+        export = OnnxExport(subject, int(opset), optimize_for, dtype, metadata, conversions or {})
         begin("running Keras on the test inputs")
-        reference = Reference(export.sizes)
+        reference = reference_for(export.sizes)
         moved = moved_names(channels_first, reference)
         exact = new.with_name("float32.onnx") if dtype == "int8" else new
         exact_policy = Policy("float32") if dtype == "int8" else policy
@@ -92,6 +107,12 @@ def to_onnx(
             report.inconclusive |= checked.inconclusive
             report.notes = list(dict.fromkeys(checked.notes + report.notes))
             _require_pass(report, None, path, "")
+    if text:
+        report.tokenizer, report.tokenizer_fields = (
+            str(companion.path_for(path_of(path))),
+            text.fields,
+        )
+        report.notes += text.notes
     report.notes = notes + report.notes
     return report
 
@@ -135,6 +156,8 @@ def verify(
     input_signature: Any = None,
     dtype: str | None = None,
     channels_first: ChannelsFirst = False,
+    random: bool = False,
+    cache: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     progress: bool = True,
@@ -144,16 +167,26 @@ def verify(
     The arguments are those of `to_onnx`. The file is held to the model's own precision, or to
     that of `dtype`, which may also be "bfloat16". Raises `UsageError` if it can't be read at all.
     """
-    options.require_valid(dtype=dtype, dtypes=options.CHECKED_DTYPES, rtol=rtol, atol=atol)
-    subject = Subject.of(model, sample, input_signature, across=dtype == "int8")
+    options.require_valid(
+        dtype=dtype, dtypes=options.CHECKED_DTYPES, rtol=rtol, atol=atol, random=random, cache=cache
+    )
+    subject = Subject.of(model, sample, input_signature, dtype == "int8", random)
+    tokenizer = companion.path_for(path_of(path))
+    text = None
+    if text_task.takes_text(subject) and tokenizer.is_file():
+        subject, text = text_task.parted(subject, cache)
+    subject = CachedSubject.around(subject) if cache else subject
     if dtype == "int8" and subject.sample is None:
         raise UsageError('dtype="int8" needs a sample of real inputs to judge the file on.')
     with progress_display.stages(progress) as begin:
         begin("running Keras on the test inputs")
-        reference = Reference(InputSizes(subject))
+        reference = reference_for(sizes_for(subject))
         begin("checking the file")
         moved = moved_names(channels_first, reference)
-        return check(reference, path_of(path), Policy(dtype, rtol, atol), moved).report
+        report = check(reference, path_of(path), Policy(dtype, rtol, atol), moved).report
+    if text and tokenizer.read_bytes() != text.json.encode():
+        report.failures.append(f"{tokenizer} isn't the tokenizer that the model's export writes.")
+    return report
 
 
 def _advice(policy: Policy, otherwise: str) -> str:

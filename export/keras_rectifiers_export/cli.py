@@ -11,13 +11,14 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from .errors import ExportError, UsageError, gist
 from .options import CHECKED_DTYPES, DEFAULT_OPSET, DTYPES, OPSETS, TARGETS, version
 from .report import Report, printable
 
 _FREE = ("?", "-1", "any", "none")
-_ONNX_ONLY = ("opset", "optimize_for", "dtype", "channels_first", "metadata")
+_ONNX_ONLY = ("opset", "optimize_for", "dtype", "channels_first", "metadata", "random", "cache")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,6 +63,9 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME",
             help="the file has these inputs and outputs, or all images, with their channels first",
         )
+        flag: dict[str, Any] = {"action": "store_const", "const": True}
+        add("--random", help="keep the random draws that predict makes", **flag)
+        add("--cache", help="one step of a language model, with a key-value cache", **flag)
         add("--rtol", type=float, help="allowed error, as a share of each output's scale")
         add("--atol", type=float, help="allowed absolute error")
         add("--json", action="store_true", help="print the report as JSON")

@@ -10,18 +10,19 @@ import keras
 import onnx_ir as ir
 
 from . import layer_map, options
+from .capture.state import starting_values
 from .capture.trace import rule_for
 from .check import Policy, Reference, Verdict, check
 from .errors import UsageError, gist
 from .findings import Fault, Finding
 from .graph.passes import Run
-from .inputs.sizes import InputSizes
+from .inputs.cached import sizes_for
 from .inputs.subject import Subject
 from .lower import conversions as own
 from .lower import convert, quirks
 from .lower.layers import rules_for
 from .optimize.pipeline import OPTIONAL, PassFailed, optimize
-from .report import Report
+from .report import Report, TensorInfo
 from .write import finalize, onnx_file
 
 ChannelsFirst = bool | str | Collection[str]
@@ -54,13 +55,17 @@ class OnnxExport:
         self._optimize_for, self._dtype, self._metadata = optimize_for, dtype, metadata
         rules = {**rules_for(subject.source), **own.for_layers(conversions)}
         self._trace = subject.traces.for_any_size(rules)
-        self.sizes = InputSizes(subject)
+        self.sizes = sizes_for(subject)
+        carried = [(x, x.start.shape, x.start.dtype.name) for x in self._trace.state]
+        self._state_inputs = [TensorInfo(x.input, shape, dtype) for x, shape, dtype in carried]
+        self._state_outputs = [TensorInfo(x.output, shape, dtype) for x, shape, dtype in carried]
         self._unused: ir.Model | None = self._lowered()
         self.layer_of: dict[str, str] = {}
 
     def _lowered(self) -> ir.Model:
         handlers = own.for_ops(self._conversions)
-        return convert.lower(self._trace, self.sizes.inputs, self._opset, handlers)
+        inputs = [*self.sizes.inputs, *self._state_inputs]
+        return convert.lower(self._trace, inputs, self._opset, handlers)
 
     def write_checked(
         self,
@@ -108,7 +113,10 @@ class OnnxExport:
         rewrites = optimize(model, run, without)
         inputs, outputs = (
             [x.channels_first() if x.name in moved else x for x in side]
-            for side in (self.sizes.inputs, self.sizes.output_axes(outputs))
+            for side in (
+                self.sizes.inputs + self._state_inputs,
+                self.sizes.output_axes(outputs) + self._state_outputs,
+            )
         )
         needs = quirks.oldest_runtime(model)
         self.layer_of = finalize.finish(
@@ -116,6 +124,9 @@ class OnnxExport:
         )
         ours = {"keras_rectifiers.version": options.version(), "keras.version": keras.version()}
         ours |= {layer_map.CHANNELS_FIRST_KEY: json.dumps(moved)} if moved else {}
+        if names := self._subject.state_names(self._trace):
+            state = {"inputs": names, "start": starting_values(self._trace.state)}
+            ours[layer_map.STATE_KEY] = json.dumps(state)
         onnx_file.save(model, path, ours | dict(self._metadata))
         return rewrites, needs
 

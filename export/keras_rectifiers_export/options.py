@@ -28,6 +28,8 @@ def require_valid(
     conversions: Any = None,
     rtol: Any = None,
     atol: Any = None,
+    random: Any = False,
+    cache: Any = False,
     dtypes: Sequence[str] = DTYPES,
 ) -> None:
     def require(name: str, value: object, holds: bool, wanted: str) -> None:
@@ -41,6 +43,10 @@ def require_valid(
         is_size = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
         require(name, value, value is None or is_size, "a finite number >= 0")
     require("atol", atol, atol is None or dtype != "int8", "left out for int8, whose limit is rtol")
+    for name, value in (("random", random), ("cache", cache)):
+        require(name, value, value in (False, True), "True or False")
+    is_plain = dtype != "int8" and not cache
+    require("random", random, is_plain or not random, 'left out with dtype="int8" or cache=True')
     if conversions is not None:
         pairs = conversions.items() if isinstance(conversions, Mapping) else [(None, None)]
         is_table = all(isinstance(key, type | str) and callable(rule) for key, rule in pairs)

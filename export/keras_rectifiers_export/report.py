@@ -4,6 +4,9 @@ import dataclasses
 import json
 import math
 from dataclasses import dataclass, field
+from typing import Any
+
+_MOST_STATE_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Report:
     rewrites: dict[str, int] = field(default_factory=dict)
     declined_rewrites: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    state: dict[str, str] = field(default_factory=dict)  # The input that each such output feeds.
+    initial_state: dict[str, Any] = field(default_factory=dict)  # Those that aren't zeros.
+    tokenizer: str | None = None
+    tokenizer_fields: dict[str, str] = field(default_factory=dict)  # By the input that it feeds.
     # The rest are for int8. The sizes are in bytes, and the times for one batch of the sample.
     examples: int = 0
     examples_needed: int | None = None
@@ -70,8 +77,7 @@ class Report:
     def __str__(self) -> str:
         verdict = "FAILED" if self.failures else "INCONCLUSIVE" if self.inconclusive else "Verified"
         details = [self.format, f"opset {self.opset}" if self.opset else None, self.dtype]
-        rows = [("input", str(tensor)) for tensor in self.inputs]
-        rows += [("output", str(tensor)) for tensor in self.outputs]
+        rows = self._interface_rows()
         if self.onnxruntime:
             rows.append(("needs", f"onnxruntime {self.onnxruntime} or later"))
         if self.rewrites:
@@ -96,6 +102,21 @@ class Report:
         lines = [f"{verdict}: {self.path} ({', '.join(filter(None, details))})"]
         lines += [f"  {label:8} {text}" for label, text in rows]
         return "\n".join(map(printable, lines))
+
+    def _interface_rows(self) -> list[tuple[str, str]]:
+        pairs = list(self.state.items())
+        hidden = {name for pair in pairs[_MOST_STATE_ROWS:] for name in pair}
+        rows = [("input", str(x)) for x in self.inputs if x.name not in hidden]
+        rows += [("output", str(y)) for y in self.outputs if y.name not in hidden]
+        for output, name in pairs[:_MOST_STATE_ROWS]:
+            start = ", which starts as `initial_state` says" if name in self.initial_state else ""
+            rows.append(("state", f"feed {output} back as {name}{start}"))
+        if hidden:
+            rows.append(("state", f"and so on, for {len(pairs)} pairs in all"))
+        if self.tokenizer:
+            feeds = ", ".join(f"{field} to {name}" for name, field in self.tokenizer_fields.items())
+            rows.append(("text", f"encode it with {self.tokenizer}, and feed {feeds}"))
+        return rows
 
     def _quantization_rows(self) -> list[tuple[str, str]]:
         rows = []

@@ -32,6 +32,11 @@ def pooled_attention():
     return keras.Model(ids, layers.GlobalAveragePooling1D()(layers.MultiHeadAttention(2, 2)(x, x)))
 
 
+def grouped():
+    x = keras.Input((None, 8))
+    return keras.Model(x, layers.GroupQueryAttention(2, 4, 2)(x, x))
+
+
 def tied():
     ids, table = keras.Input((5,), dtype="int32"), layers.ReversibleEmbedding(9, 4)
     return keras.Model(ids, table(table(ids), reverse=True))
@@ -60,6 +65,7 @@ CASES = {
     "slice pushdown": (zoo.encoder, {}, "products and norms cut to what is read"),
     "packing": (pooled_attention, {}, "sequences computed without their padding"),
     "masked sums": (pooled_attention, {}, "masked sums"),
+    "grouped heads": (grouped, {}, "shared heads not repeated"),
     "activations": (lambda: chain((3,), layers.Activation("gelu")), {}, "gelu"),
     "activations per channel": (lambda: chain((3,), layers.PReLU()), {}, "prelu"),
     "legalize": (lambda: chain((3,), Step(ops.log1p)), {}, "ops spelled out"),

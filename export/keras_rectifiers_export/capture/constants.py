@@ -7,13 +7,15 @@ import numpy as np
 import tensorflow as tf
 
 from ..aliases import TfTensor
+from .draws import is_draw
 from .record import Tensor, TfOp
 from .replay import run_op
 
 
 def can_fold(op: TfOp) -> bool:
-    """Whether it is one kernel of TensorFlow's own."""
-    return not op.bodies and "PyFunc" not in op.type and hasattr(tf.raw_ops, op.type)
+    """Whether it is one kernel of TensorFlow's own, and draws nothing."""
+    is_plain = not op.bodies and "PyFunc" not in op.type and not is_draw(op)
+    return is_plain and hasattr(tf.raw_ops, op.type)
 
 
 def fold(op: TfOp, inputs: Sequence[TfTensor]) -> Sequence[TfTensor] | None:

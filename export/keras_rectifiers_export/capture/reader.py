@@ -1,12 +1,13 @@
 """Turning a traced TensorFlow function into a record, with its calls inlined."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 
-from . import grappler
+from . import draws, grappler
 from .constants import Constants
 from .record import BRANCHES, LOOPS, Graph, Tensor, TfOp, constant_tensor, needed, slots_of
 from .variables import Variables
@@ -14,6 +15,10 @@ from .variables import Variables
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _SCALAR_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
 _GATHERS = {"ResourceGather": "GatherV2", "ResourceGatherNd": "GatherNd"}
+_UPDATES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
+
+# What becomes of the seeds of draws. Fixed ones give the same numbers in every replay.
+Seeds = Literal["as they are", "fixed", "left out"]
 
 
 class Reader:
@@ -23,6 +28,7 @@ class Reader:
         graph: The record.
         tensors: The record's tensor for each of the function's own, by name.
         variables: What the function reads from variables and writes to them.
+        made_up_seeds: The number of draws that the record repeats, and the model wouldn't.
     """
 
     def __init__(
@@ -30,8 +36,10 @@ class Reader:
         function: Any,
         layer_of: Callable[[str], str | None],
         start: Mapping[int, Tensor] | None = None,
+        seeds: Seeds = "as they are",
     ) -> None:
         """`start` gives some variables other values than they have, as `Variables` describes."""
+        self._seeds, self.made_up_seeds = seeds, 0
         self._tf_graph, self._layer_of = function.graph, layer_of
         definition = function.graph.as_graph_def(add_shapes=True)
         self._library = {f.signature.name: f for f in definition.library.function}
@@ -48,7 +56,12 @@ class Reader:
         self._read(nodes, self.tensors, None, ops)
         inputs = tuple(self.tensors[x.name] for x in given)
         outputs = tuple(self.tensors[y.name] for y in function.outputs)
-        self.graph = Graph(inputs, needed(ops, outputs), outputs)
+        self.graph, self._ops = Graph(inputs, needed(ops, outputs), outputs), ops
+
+    def carrying(self, start: Mapping[int, Tensor]) -> Graph:
+        """The record with these variables' first values as inputs, and their last as outputs."""
+        outputs = (*self.graph.outputs, *(self.variables.values[key] for key in start))
+        return Graph((*self.graph.inputs, *start.values()), needed(self._ops, outputs), outputs)
 
     def _read(
         self, nodes: Iterable[Any], tensors: dict[str, Tensor], outer: str | None, ops: list[TfOp]
@@ -100,8 +113,12 @@ class Reader:
             if op.type == "ReadVariableOp":
                 return [value]
             op = self._gather_from(value, op)
+        elif op.type in _UPDATES and op.inputs[0].value is not None:
+            return self._update(op, ops)
         elif self.variables.is_write(op):
             self.variables.write(op)
+        elif distribution := draws.distribution_of(op):
+            op = self._reseeded(op, distribution)
         elif rewrite := grappler.rewrite_of(op, self._makers, self._constants):
             op = self._like(op, rewrite[0], [rewrite[1]])
         ops.append(op)
@@ -114,6 +131,26 @@ class Reader:
         schema = self._tf_graph.op_def_for_type(op_type)
         attrs = {**op.attrs, **attrs}
         return TfOp(op_type, tuple(inputs), op.outputs, attrs, op.layer, schema, after=op.after)
+
+    def _update(self, op: TfOp, ops: list[TfOp]) -> Sequence[Tensor]:
+        """Adding to a variable, as a read, a sum and an assignment."""
+        handle, amount = op.inputs
+        before = self.variables.read(handle.value, amount.dtype)
+        after = (Tensor(amount.dtype, before.shape),)
+        total = self._like(op, _UPDATES[op.type], [before, amount], T=amount.dtype)
+        self._take(dataclasses.replace(total, outputs=after), ops)
+        return self._take(self._like(op, "AssignVariableOp", [handle, *after]), ops)
+
+    def _reseeded(self, op: TfOp, distribution: str) -> TfOp:
+        (shape, *seed), (fresh, seeded) = op.inputs, draws.OPS[distribution]
+        if self._seeds == "left out":
+            return self._like(op, fresh, [shape], T=shape.dtype, seed=0, seed2=0)
+        if self._seeds == "as they are" or (seed and all(map(self._constants.knows, seed))):
+            return op
+        self.made_up_seeds += 1
+        made_up = constant_tensor([self.made_up_seeds, 0])
+        attrs = {"dtype": op.attrs["dtype"], "T": shape.dtype, "Tseed": made_up.dtype}
+        return self._like(dataclasses.replace(op, attrs=attrs), seeded, [shape, made_up])
 
     def _gather_from(self, table: Tensor, op: TfOp) -> TfOp:
         axis = [constant_tensor(op.attrs["batch_dims"])] if "batch_dims" in op.attrs else []

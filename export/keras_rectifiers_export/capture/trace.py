@@ -7,9 +7,9 @@ import re
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from keras import tree
@@ -19,11 +19,12 @@ from keras_rectifiers.tools import inspection
 from ..aliases import Layer
 from ..errors import ExportError
 from ..layer_map import Tap
-from .reader import Reader
+from . import draws
+from .reader import Reader, Seeds
 from .record import Graph, Tensor, TfOp
 from .sources import Source
 from .sources.base import equivalents, is_users
-from .variables import Reading, state_in
+from .state import State, placeholders, state_of
 
 # Called as `rule(layer, *args, **kwargs)` in place of a layer that computes the same as the class
 # that it is listed under. It returns NotImplemented, or raises Declined, to leave it as it is.
@@ -33,7 +34,6 @@ LOCK = threading.RLock()  # Held whenever a model is read or altered.
 
 _our_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 _TAG = re.compile(r"keras_layer_(\d+)")
-_RANDOM_OP = re.compile(r"Random|TruncatedNormal|Multinomial|StatelessShuffle")
 # These can hide a wrong input, so the check looks at that too.
 _HIDING_OPS = {"ArgMax", "ArgMin", "LogSoftmax", "Sigmoid", "Softmax", "Tanh", "TopKV2"}
 # How often these call their inner layers depends on how they are traced.
@@ -42,6 +42,19 @@ _REPEATING = {"Bidirectional", "RNN", "TimeDistributed"}
 
 class Declined(Exception):
     """A rule doesn't apply, for a reason that the report should give."""
+
+
+class Mode(NamedTuple):
+    """
+    Attributes:
+        widen: Half-precision layers compute in float32.
+        carries_state: The state follows the inputs and the outputs. If not, it is as it was.
+        draws_afresh: Draws have no seed. If they do, the record repeats the model's next ones.
+    """
+
+    widen: bool = True
+    carries_state: bool = False
+    draws_afresh: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,8 @@ class Trace:
     notes: tuple[str, ...]
     callbacks: Any  # What keeps the model's Python callbacks alive, if it has any.
     written: tuple[Any, ...]  # The variables that running the model writes to.
+    state: tuple[State, ...]  # Those of them that change later answers.
+    has_made_up_seeds: bool  # Its draws are then other ones than the model's.
 
     @functools.cached_property
     def work(self) -> int:
@@ -69,8 +84,8 @@ class Trace:
 class Tracer:
     """Runs one model in TensorFlow's graph mode, and leaves no mark on it."""
 
-    def __init__(self, source: Source, raw: bool) -> None:
-        self.source, self._raw = source, raw
+    def __init__(self, source: Source, raw: bool, random: bool) -> None:
+        self.source, self._raw, self._random = source, raw, random
         self.paths = list(source.layers)
         self.running: list[str] = []  # The layers whose calls are under way, the innermost last.
         self.failed_in: str | None = None  # The innermost layer that raised in the last trace.
@@ -139,21 +154,17 @@ class Tracer:
             yield
 
     def trace(
-        self, specs: Sequence[Any], pack: Callable[[Any], Any], rules: Rules, widen: bool = True
+        self, specs: Sequence[Any], pack: Callable[[Any], Any], rules: Rules, mode: Mode
     ) -> Trace:
-        """Refuses a model whose outputs depend on more than its inputs."""
         outputs_of: dict[int, list[Any]] = defaultdict(list)
         notes: list[str] = []
 
         def seen(number: int, outputs: Any) -> None:
             outputs_of[number] += tree.flatten(outputs)
 
-        with self.altered(rules, widen=widen, seen=seen, notes=notes):
+        with self.altered(rules, widen=mode.widen, seen=seen, notes=notes):
             function = ours(lambda *flat: self.predict(pack(flat))).get_concrete_function(*specs)
-            reader = Reader(function, self._layer_of)
-            self._refuse_draws(reader.graph)
-            self._refuse_state(function, reader)
-        graph = reader.graph
+            reader, graph, state = self._read(function, mode)
         found: dict[tuple[int, str], list[Tensor | None]] = {
             (number, "output"): [
                 reader.tensors[y.name]
@@ -170,8 +181,25 @@ class Tracer:
             tree.map_structure(lambda _: 0, function.structured_outputs),
             tuple(dict.fromkeys(notes)),
             function if calls_python else None,
-            tuple(v for v in function.variables if id(v.handle) in reader.variables.writes),
+            _written(function, reader),
+            state,
+            reader.made_up_seeds > 0,
         )
+
+    def _read(self, function: Any, mode: Mode) -> tuple[Reader, Graph, tuple[State, ...]]:
+        def read(start: Mapping[int, Tensor], seeds: Seeds = "left out") -> Reader:
+            return Reader(function, self._layer_of, start, seeds) if start else plain(seeds)
+
+        plain = functools.cache(functools.partial(Reader, function, self._layer_of, {}))
+        seeds: Seeds = "left out"
+        if any(map(draws.is_draw, read({}).graph.all_ops())):
+            changing = placeholders(_written(function, read({})))
+            self._require_fit_draws(read(changing, "as they are").graph, changing.values())
+            seeds = seeds if mode.draws_afresh else "fixed"
+        state = state_of(function, read, self.source)
+        start = placeholders(x.variable for x in state) if mode.carries_state else {}
+        reader = read(start, seeds)
+        return reader, reader.carrying(start) if start else reader.graph, state
 
     def _layer_of(self, op_name: str) -> str | None:
         tags = [int(tag) for tag in _TAG.findall(op_name)]
@@ -185,6 +213,8 @@ class Tracer:
         numbers = {path: number for number, path in enumerate(self.paths)}
         for op in graph.ops:
             number = numbers.get(op.layer or "", -1)
+            if distribution := draws.distribution_of(op):
+                found.setdefault((-1, distribution), []).append(op.outputs[0])
             if op.type in _HIDING_OPS and op.layer not in self._repeating:
                 found.setdefault((number, op.type), []).append(op.inputs[0])
         order = {y: index for index, op in enumerate(graph.ops) for y in op.outputs}
@@ -197,11 +227,26 @@ class Tracer:
         # The layer that made a tensor comes before those that pass it on.
         return dict(sorted(taps, key=lambda pair: order[pair[1]]))
 
-    def _refuse_draws(self, graph: Graph) -> None:
-        if draw := next((op for op in graph.all_ops() if _RANDOM_OP.search(op.type)), None):
+    def _require_fit_draws(self, graph: Graph, changing: Collection[Tensor]) -> None:
+        for draw in filter(draws.is_draw, graph.all_ops()):
+            where = place(draw.layer)
+            if not self._random:
+                raise ExportError(
+                    f"The output is random at inference: {where} draws random numbers. If that is "
+                    "meant, export to ONNX with random=True (--random on the command line). "
+                    f"{self._advice_on(draw)}"
+                )
+            if not draws.distribution_of(draw) or draw not in graph.ops:
+                raise ExportError(
+                    f"A file can draw normal and uniform numbers, outside loops and branches, and "
+                    f"{where} uses {draw.type}{'' if draw in graph.ops else ' inside one'}. Derive "
+                    "the draw from those, or take it as an input of the model."
+                )
+        if repeating := draws.first_repeating(graph, changing):
             raise ExportError(
-                f"The output is random at inference: {place(draw.layer)} draws random numbers, "
-                f"so no file could be checked against it. {self._advice_on(draw)}"
+                f"In {place(repeating.layer)}, a draw has the same seed in every call, and a file "
+                "can't repeat Keras's numbers. Give it a keras.random.SeedGenerator, or store the "
+                "numbers as a weight."
             )
 
     def _advice_on(self, draw: TfOp) -> str:
@@ -217,21 +262,13 @@ class Tracer:
                 "training=False."
             )
         return (
-            "Remove training=True from the call of that layer, or of an earlier one (Keras passes "
-            "it on), or take the noise as an input of the model."
+            "Otherwise remove training=True from the call of that layer, or of an earlier one "
+            "(Keras passes it on), or take the noise as an input of the model."
         )
 
-    def _refuse_state(self, function: Any, first: Reader) -> None:
-        def read_from(start: dict[int, Tensor]) -> Reading:
-            reader = Reader(function, self._layer_of, start)
-            return reader.graph, reader.variables
 
-        if write := state_in((first.graph, first.variables), read_from):
-            raise ExportError(
-                f"The layer {write.layer or self.source.name!r} carries state from one call to "
-                "the next, which a file can't. Take the state as an input and return it as an "
-                "output (for an RNN: stateful=False, initial_state and return_state=True)."
-            )
+def _written(function: Any, reader: Reader) -> tuple[Any, ...]:
+    return tuple(v for v in function.variables if id(v.handle) in reader.variables.writes)
 
 
 def rule_for(layer: Layer, rules: Rules) -> Callable[..., Any] | None:

@@ -15,7 +15,7 @@ from ..report import TensorInfo
 from . import any_size
 from .replay import Rejected
 from .sources import Source
-from .trace import Rules, Trace, Tracer, place
+from .trace import Mode, Rules, Trace, Tracer, place
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -24,19 +24,25 @@ class Traces:
     """`pack` nests a flat list of inputs as the model takes them. `raw` ones need preprocessing."""
 
     def __init__(
-        self, source: Source, inputs: Sequence[TensorInfo], pack: Callable[[Any], Any], raw: bool
+        self,
+        source: Source,
+        inputs: Sequence[TensorInfo],
+        pack: Callable[[Any], Any],
+        raw: bool,
+        random: bool = False,
     ) -> None:
         self._source, self._inputs, self._pack = source, inputs, pack
-        self.tracer = Tracer(source, raw)
+        self.tracer = Tracer(source, raw, random)
         self._made: dict[Shapes | None, Trace] = {}
 
     def for_any_size(self, rules: Rules | None = None) -> Trace:
-        """The model for every size that its inputs allow."""
+        """The model for every size that its inputs allow. With `rules`, as its file will be."""
+        mode = Mode(carries_state=rules is not None, draws_afresh=rules is not None)
         if rules is None and None in self._made:
             return self._made[None]
         try:
             trace = self._trace(
-                list(map(tensor_spec, self._inputs)), {**any_size.RULES, **(rules or {})}
+                list(map(tensor_spec, self._inputs)), {**any_size.RULES, **(rules or {})}, mode
             )
         except Rejected as error:
             why = gist(error)
@@ -49,12 +55,12 @@ class Traces:
             ) from error.__cause__
         return self._made.setdefault(None, trace) if rules is None else trace
 
-    def at(self, shapes: Shapes, widen: bool = True) -> Trace:
+    def at(self, shapes: Shapes, mode: Mode | None = None) -> Trace:
         """The model as `predict` traces it for a first batch of these shapes. May be `Rejected`."""
-        if not widen:
-            return self._trace(self.specs_at(shapes), {}, widen=False)
+        if mode is not None:
+            return self._trace(self.specs_at(shapes), {}, mode)
         if shapes not in self._made:
-            self._made[shapes] = self._trace(self.specs_at(shapes), {})
+            self._made[shapes] = self._trace(self.specs_at(shapes), {}, Mode())
         return self._made[shapes]
 
     def specs_at(self, shapes: Shapes) -> list[tf.TensorSpec]:
@@ -66,9 +72,9 @@ class Traces:
         """The variables that the model writes to in any trace so far."""
         return list({id(v): v for trace in self._made.values() for v in trace.written}.values())
 
-    def _trace(self, specs: Sequence[tf.TensorSpec], rules: Rules, widen: bool = True) -> Trace:
+    def _trace(self, specs: Sequence[tf.TensorSpec], rules: Rules, mode: Mode) -> Trace:
         try:
-            return self.tracer.trace(specs, self._pack, rules, widen)
+            return self.tracer.trace(specs, self._pack, rules, mode)
         except ExportError:
             raise
         except Exception as error:  # A model may refuse an input in any way it likes.

@@ -1,25 +1,25 @@
 """Checking a file against its Keras model. Nothing here imports the conversion or the rewrites."""
 
 import contextlib
-import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from .. import layer_map
+from ..capture.state import starting_values
 from ..findings import Finding
 from ..inputs.subject import Subject
 from ..report import Report
-from . import compare, diagnosis, quality, runners
+from . import compare, diagnosis, draws, quality, runners, streams
 from .cases import Case, Kind
 from .exact import ExactCheck, note_case
+from .generation import reference_for
 from .pairing import Pairing
 from .policy import Policy
 from .reference import Reference
 
-__all__ = ["Policy", "Reference", "Verdict", "check"]
+__all__ = ["Policy", "Reference", "Verdict", "check", "reference_for"]
 
 
 class Verdict(NamedTuple):
@@ -48,7 +48,12 @@ def check(
             report.inputs, report.outputs = file.inputs, file.outputs
             report.dtype, report.opset = file.dtype, file.opset
             original = _ask_the_model(reference)
-            pairing = Pairing(reference, file, channels_first or _declared_channels_first(file))
+            first = reference.cases[0].trace
+            report.state = reference.subject.state_names(first)
+            report.initial_state = starting_values(first.state)
+            if reference.subject.random:
+                draws.check_and_take_over(reference, file, report)
+            pairing = Pairing(reference, file, channels_first or file.channels_first)
             if pairing.renamed:
                 mapping = ", ".join(f"{old!r} is {new!r}" for old, new in pairing.renamed.items())
                 report.notes.append(f"In the file, the input {mapping}.")
@@ -59,7 +64,9 @@ def check(
                     raise Finding(broken[0])
             else:
                 ExactCheck(reference, pairing, policy, report).run()
-                if reference.subject.source.half_types:
+                if first.state:
+                    streams.check(reference, pairing, policy, report)
+                if original is not reference.cases[0]:
                     _measure_distance(original, reference, pairing, report)
     except Finding as finding:
         failure = finding.with_traceback(None)  # Its frames would keep the file mapped.
@@ -88,6 +95,8 @@ def _notes_on(subject: Subject) -> list[str]:
 def _ask_the_model(reference: Reference) -> Case:
     """The first case as the untouched model answers it. The record has to agree."""
     first = reference.cases[0]
+    if first.trace.has_made_up_seeds:
+        return first
     original = first if first.is_predicted else reference.oracle.as_it_is(first)
     reference.oracle.require_agreement(original, reference.output_names)
     return original
@@ -104,12 +113,6 @@ def _measure_distance(
         f"in {report.dtype}. It was checked against the model run in float32, and is {gap:.1e} "
         "from the model as it is."
     )
-
-
-def _declared_channels_first(file: runners.File) -> list[str]:
-    with contextlib.suppress(ValueError, TypeError):
-        return list(json.loads(file.metadata.get(layer_map.CHANNELS_FIRST_KEY, "[]")))
-    return []
 
 
 def _judge_quantized(

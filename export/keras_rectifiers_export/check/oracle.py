@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +12,7 @@ from keras import tree
 from ..capture import any_size
 from ..capture.replay import Rejected, replay
 from ..capture.sources.base import Predictor
-from ..capture.trace import LOCK, Trace, dense, rule_for
+from ..capture.trace import LOCK, Mode, Trace, dense, rule_for
 from ..errors import ExportError, gist
 from ..findings import Fault, Finding
 from ..inputs import axes
@@ -35,9 +35,29 @@ class Oracle:
         """The model's answer to arrays in their own dtypes. Raises `Rejected` if it has none."""
         inputs = list(map(as_input, given, self._specs))
         trace = functools.partial(self._subject.traces.at, tuple(x.shape for x in inputs))
-        if self._subject.source.half_types:  # The file stands for the model run in float32.
+        if self._asks_the_record(trace):
             return Case(kind, label, inputs, replay(trace().graph, inputs), trace)
         return Case(kind, label, inputs, self._predict(given, inputs), trace, is_predicted=True)
+
+    def _asks_the_record(self, trace: Callable[[], Trace]) -> bool:
+        """A file stands for a half-precision model run in float32. And some draws never repeat."""
+        subject = self._subject
+        return bool(subject.source.half_types) or (subject.random and trace().has_made_up_seeds)
+
+    def continued(self, case: Case, state: Sequence[np.ndarray]) -> Case:
+        """The case from that state on. The state follows the inputs, and then the outputs."""
+        shapes, inputs = tuple(x.shape for x in case.inputs), [*case.inputs, *state]
+        trace = functools.cache(lambda: self._subject.traces.at(shapes, Mode(carries_state=True)))
+        if self._asks_the_record(case.get_trace):
+            return Case(case.kind, case.label, inputs, replay(trace().graph, inputs), trace)
+        variables = [x.variable for x in case.trace.state]
+        predictor = self._by_shape.get(shapes) or self._new_predictor()
+        with self._restoring():
+            for variable, value in zip(variables, state, strict=True):
+                variable.assign(value)
+            outputs = self._answer(predictor, case.inputs)
+            outputs += [np.asarray(variable.numpy()) for variable in variables]
+        return Case(case.kind, case.label, inputs, outputs, trace, is_predicted=True)
 
     def _predict(self, given: Sequence[np.ndarray], inputs: list[np.ndarray]) -> list[np.ndarray]:
         # `predict` casts floats itself, and hands on integers as they are.
@@ -76,20 +96,32 @@ class Oracle:
         self, predictor: Predictor, inputs: Sequence[np.ndarray], calls: int = 1
     ) -> list[np.ndarray]:
         """The outputs of the last of some calls, whose writes to variables are then undone."""
+        shapes, subject = tuple(x.shape for x in inputs), self._subject
+        if calls > 1 and (subject.random or subject.traces.at(shapes).state):
+            calls = 1  # A second call is meant to differ.
+        with self._restoring():
+            return [self._answer(predictor, inputs) for _ in range(calls)][-1]
+
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[None]:
         with LOCK, _unfused(), tf.device("CPU"), contextlib.ExitStack() as restore:
             for variable in self._subject.traces.written:
                 restore.callback(variable.assign, tf.identity(variable))
-            try:
-                batch = self._subject.signature.pack(list(map(tf.convert_to_tensor, inputs)))
-                outputs = [predictor(batch) for _ in range(calls)][-1]
-            except Exception as error:
-                raise Rejected(error) from error
+            yield
+
+    def _answer(self, predictor: Predictor, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        try:
+            outputs = predictor(
+                self._subject.signature.pack(list(map(tf.convert_to_tensor, inputs)))
+            )
+        except Exception as error:
+            raise Rejected(error) from error
         return list(map(np.asarray, tree.flatten(dense(outputs))))
 
     def as_it_is(self, case: Case) -> Case:
         """The case for a half-precision model in its own precision."""
         shapes = tuple(x.shape for x in case.inputs)
-        trace = self._subject.traces.at(shapes, widen=False)
+        trace = self._subject.traces.at(shapes, Mode(widen=False))
         try:
             outputs = self._at_any_shape(case.inputs)
         except Rejected as error:

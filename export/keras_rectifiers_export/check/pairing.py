@@ -1,5 +1,6 @@
 """Which of a file's inputs and outputs stand for which of the model's."""
 
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from ..findings import Finding
 from ..inputs.signature import identifiers
 from ..report import TensorInfo
 from .reference import Reference
-from .runners import File, blamed_layer
+from .runners import File, blamed_layer, given_name
 
 Result = TypeVar("Result")
 
@@ -26,17 +27,25 @@ class Pairing:
         self.file, signature = file, reference.subject.signature
         # A file may keep a batch size that the model itself declares.
         batch = signature.declared_batch
-        is_kept = all(x.shape[:1] == (batch,) for x in file.inputs)
+        self._state, self._takes_empty = reference.cases[0].trace.state, reference.has_empty_inputs
+        inputs, self._state_inputs = _parted(file.inputs, len(self._state))
+        outputs, self._state_outputs = _parted(file.outputs, len(self._state))
+        is_kept = all(x.shape[:1] == (batch,) for x in inputs)
         self.fixed_batch = batch if is_kept else None
-        self.can_cut_batches = not any(isinstance(x.shape[0], int) for x in file.inputs if x.shape)
+        if len(file.inputs) < len(signature.inputs) + len(self._state) and self._state:
+            raise Finding(
+                f"The model carries the state {[x.input for x in self._state]} from call to call, "
+                "and the file has no inputs for it."
+            )
+        self.can_cut_batches = not any(isinstance(x.shape[0], int) for x in inputs if x.shape)
         names = [x.name for x in signature.inputs]
-        self._inputs = _match("inputs", names, file.inputs)
-        self._outputs = _match("outputs", reference.output_names, file.outputs)
+        self._inputs = _match("inputs", names, inputs)
+        self._outputs = _match("outputs", reference.output_names, outputs)
         self.renamed = {a: b.name for a, b in zip(names, self._inputs, strict=True) if a != b.name}
         self._moved_in = [name in channels_first for name in names]
         self._moved_out = [name in channels_first for name in reference.output_names]
         listed = not isinstance(reference.cases[0].trace.structure, Mapping)
-        if listed and file.format == "ONNX" and self._outputs != file.outputs:
+        if listed and file.format == "ONNX" and self._outputs != outputs:
             raise Finding(
                 f"The outputs are in another order: the model returns {reference.output_names}, "
                 f"and the file {[y.name for y in file.outputs]}."
@@ -52,7 +61,9 @@ class Pairing:
             with np.errstate(over="ignore"):
                 x = np.asarray(x, object if spec.dtype == "string" else spec.dtype)
             feed[spec.name] = np.ascontiguousarray(np.moveaxis(x, -1, 1) if moved else x)
-        return feed
+        for spec, state in zip(self._state_inputs, self._state, strict=True):
+            feed[spec.name] = np.asarray(state.start, spec.dtype)
+        return feed | {given_name(k): x for k, x in self.file.replacements(inputs).items()}
 
     def guarded(
         self, run: Callable[[dict[str, np.ndarray]], Result], inputs: Sequence[np.ndarray]
@@ -77,11 +88,27 @@ class Pairing:
         return [np.concatenate(parts)[:rows] for parts in zip(*results, strict=True)]
 
     def _run_batch(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        results = self.guarded(self.file.run, inputs)
-        ordered = [np.asarray(results[self.file.outputs.index(spec)]) for spec in self._outputs]
-        return [
-            np.moveaxis(y, 1, -1) if m else y for y, m in zip(ordered, self._moved_out, strict=True)
+        return self.run_from([x.start for x in self._state], inputs)[: len(self._outputs)]
+
+    def run_from(
+        self, state: Sequence[np.ndarray], inputs: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """The outputs, and then the new state."""
+        pairs = zip(self._state_inputs, state, strict=True)
+        carried = {spec.name: np.asarray(x, spec.dtype) for spec, x in pairs}
+        may_crash = not self._takes_empty and not all(x.size for x in inputs)
+        results = self.guarded(lambda feed: self.file.run(feed | carried, may_crash), inputs)
+        ordered = [
+            np.asarray(results[self.file.outputs.index(spec)])
+            for spec in (*self._outputs, *self._state_outputs)
         ]
+        pairs_out = itertools.zip_longest(ordered, self._moved_out)
+        return [np.moveaxis(y, 1, -1) if is_moved else y for y, is_moved in pairs_out]
+
+
+def _parted(tensors: list[TensorInfo], count: int) -> tuple[list[TensorInfo], list[TensorInfo]]:
+    """The model's own, and the `count` of its state that follow them."""
+    return tensors[: len(tensors) - count], tensors[len(tensors) - count :]
 
 
 def _match(what: str, names: list[str], tensors: list[TensorInfo]) -> list[TensorInfo]:

@@ -55,7 +55,7 @@ def judge(
     for case, actual in answers:
         tallies = tallies or [
             _Tally(name, index, meaning_of(case, index, objective))
-            for index, name in enumerate(names)
+            for index, name in enumerate(names[: len(case.expected)])
         ]
         report.examples += case.rows
         for tally, ours, theirs in zip(tallies, case.expected, actual, strict=False):

@@ -34,7 +34,10 @@ class Reference:
 
     Attributes:
         cases: The generated cases, after the sample's first batch. The first is the model's own.
+        has_empty_inputs: Whether an empty input is the usual case, and no edge.
     """
+
+    has_empty_inputs = False
 
     def __init__(self, model: InputSizes) -> None:
         self.sizes, self.subject, self.oracle = model, model.subject, Oracle(model.subject)

@@ -1,11 +1,14 @@
 """Opening an exported file and running it, as a server would."""
 
+import contextlib
+import json
 import math
 import pickle
 import re
 import subprocess
 import sys
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +18,13 @@ import onnxruntime
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from .. import layer_map
 from ..errors import UsageError, gist
 from ..findings import Finding
 from ..loading import saved_model
 from ..report import TensorInfo
+
+Replacements = Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]
 
 _WEIGHT_TYPES = ("bfloat16", "float16", "float32", "float64", "int8", "uint8")
 _RUN = """
@@ -50,6 +56,8 @@ class OnnxFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._replaced: Mapping[str, np.dtype] = {}
+        self.replacements: Replacements = lambda inputs: {}
         self._inspect()
         try:
             onnx.checker.check_model(path)
@@ -66,7 +74,24 @@ class OnnxFile:
             raise _not_an_export(self.path, gist(error)) from error
         if not model.HasField("graph"):
             raise _not_an_export(self.path, "it holds no graph")
+        for node in model.graph.node:
+            if node.output and (name := node.output[0]) in self._replaced:
+                node.CopyFrom(onnx.helper.make_node("Identity", [given_name(name)], [name]))
+                dtype = onnx.helper.np_dtype_to_tensor_dtype(self._replaced[name])
+                given = onnx.helper.make_tensor_value_info(given_name(name), dtype, None)
+                model.graph.input.append(given)
         return model
+
+    def take_as_inputs(self, dtypes: Mapping[str, np.dtype], values: Replacements) -> None:
+        """From now on these values aren't computed. `values` gives them, for the model's inputs."""
+        self._replaced, self.replacements, self._session = dtypes, values, None
+
+    @property
+    def channels_first(self) -> list[str]:
+        """The inputs and outputs that it says it has in that order."""
+        with contextlib.suppress(ValueError, TypeError):
+            return list(json.loads(self.metadata.get(layer_map.CHANNELS_FIRST_KEY, "[]")))
+        return []
 
     def _inspect(self) -> None:
         model = self.read()
@@ -116,10 +141,11 @@ class OnnxFile:
             layer=layer,
         )
 
-    def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-        if not all(x.size for x in inputs.values()):
-            return _run_apart(self.path, inputs)
-        self._session = self._session or self.session_for(None)
+    def run(self, inputs: dict[str, np.ndarray], may_crash: bool) -> list[np.ndarray]:
+        if may_crash:
+            source = self.read().SerializeToString() if self._replaced else str(self.path)
+            return _run_apart(source, inputs)
+        self._session = self._session or self.session_for(self.read() if self._replaced else None)
         return self._session.run(None, inputs)
 
     def run_in_true_float16(self) -> None:
@@ -130,9 +156,14 @@ class OnnxFile:
         self._session = None
 
 
-def _run_apart(path: Path, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+def given_name(name: str) -> str:
+    """That of the input which `take_as_inputs` adds for a value."""
+    return f"{name}/given"
+
+
+def _run_apart(source: str | bytes, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     """In another process, since some of onnxruntime's kernels crash on an empty tensor."""
-    job = pickle.dumps((sys.path, str(path), pickle.dumps(inputs)))
+    job = pickle.dumps((sys.path, source, pickle.dumps(inputs)))
     done = subprocess.run([sys.executable, "-P", "-c", _RUN], input=job, capture_output=True)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").strip().splitlines()
@@ -175,6 +206,8 @@ class SavedModel:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metadata: dict[str, str] = {}
+        self.channels_first: list[str] = []
+        self.replacements: Replacements = lambda inputs: {}
         if not saved_model.is_one(path):
             raise _not_an_export(path, "it holds no saved_model.pb")
         self._loaded = saved_model.load(path)  # It owns the signature's variables.
@@ -191,7 +224,7 @@ class SavedModel:
             Counter(spec.dtype for spec in self.outputs if "float" in spec.dtype)
         )
 
-    def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def run(self, inputs: dict[str, np.ndarray], may_crash: bool) -> list[np.ndarray]:
         results = self._function(**{name: tf.constant(x) for name, x in inputs.items()})
         return [np.asarray(results[spec.name]) for spec in self.outputs]
 

@@ -123,6 +123,14 @@ def resized(source: Source, sample: Any, sizes: Mapping[str, tuple[int | None, .
 
 
 def _signature(source: Source, found: Sequence[Arrays], given: Any) -> Signature:
+    signature = _with_any_batch(source, found, given)
+    if (batch := source.stateful_batch) is None or given is not None:
+        return signature
+    fixed = [dataclasses.replace(x, shape=(batch, *x.shape[1:])) for x in signature.inputs]
+    return dataclasses.replace(signature, inputs=fixed)
+
+
+def _with_any_batch(source: Source, found: Sequence[Arrays], given: Any) -> Signature:
     if source.preprocessor is not None and (raw := _before_preprocessor(source, found, given)):
         return dataclasses.replace(raw, raw=True)
     if given is not None:

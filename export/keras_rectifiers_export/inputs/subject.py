@@ -20,20 +20,33 @@ class Subject:
     signature: Signature
     sample: Sample | None
     traces: Traces
+    random: bool
 
     @classmethod
     def of(
-        cls, model: Model, sample: Any = None, input_signature: Any = None, across: bool = False
+        cls,
+        model: Model,
+        sample: Any = None,
+        input_signature: Any = None,
+        across: bool = False,
+        random: bool = False,
     ) -> "Subject":
-        """With `across`, the sample has to stand for the whole of a dataset."""
+        """With `across`, the sample has to stand for the whole of a dataset.
+
+        Without `random`, tracing refuses a model that draws random numbers.
+        """
         with LOCK:
             source = source_of(model)
             signature, fitted = resolve(source, sample, input_signature, across)
-        traces = Traces(source, signature.inputs, signature.pack, signature.raw)
-        return cls(source, signature, fitted, traces)
+        traces = Traces(source, signature.inputs, signature.pack, signature.raw, random)
+        return cls(source, signature, fitted, traces, random)
 
     def output_names(self, trace: Trace) -> list[str]:
         return output_names(self.source, trace.structure, self.signature)
+
+    def state_names(self, trace: Trace) -> dict[str, str]:
+        """For each output of the file that is state, the input that takes it in the next call."""
+        return {state.output: state.input for state in trace.state}
 
 
 def needs_a_sample(rejection: BaseException | None) -> UsageError:

@@ -12,6 +12,7 @@ from ..aliases import DType
 from ..capture.record import Graph, Tensor, TfOp
 from ..graph.builder import Builder
 from ..graph.values import constant, dims, numpy_type, scalar
+from .ops.reductions import largest
 from .ops.scatter import scatter
 from .registry import handles
 
@@ -67,13 +68,47 @@ def _get(op: Builder, node: TfOp, items: Any, index: ir.Value, item_shape: ir.Va
 
 @handles("TensorListSetItem")
 def _set(op: Builder, node: TfOp, items: Any, index: ir.Value, item: ir.Value) -> Any:
-    if node.attrs.get("resize_if_index_out_of_bounds"):
-        raise NotImplementedError("its TensorArray has a dynamic size")
     if items is None:
         return _Write(index, item)
     if isinstance(items, _Unwritten):
         items = op.fill(0, items.dtype, items.length, op.Shape(item))
-    return op.ScatterND(items, op.reshape(op.cast(index, "int64"), 1, 1), op.Unsqueeze(item, [0]))
+    index, length = op.cast(index, "int64"), op.size(items, 0)
+    if _grows(node) or dims(items)[1:] != dims(item):  # Or the size of its items wasn't known.
+        length = op.Max(length, op.Add(index, 1)) if _grows(node) else length
+        missing = op.Sub(op.Mul(length, op.Size(item)), op.Size(items))
+        flat = op.Concat(op.reshape(items, -1), op.fill(0, numpy_type(item), missing), axis=0)
+        items = op.reshape(flat, length, op.Shape(item))
+    return op.ScatterND(items, op.reshape(index, 1, 1), op.Unsqueeze(item, [0]))
+
+
+def _grows(write: TfOp) -> bool:
+    return bool(write.attrs.get("resize_if_index_out_of_bounds"))
+
+
+def _write_to(items: Tensor, graph: Graph) -> TfOp | None:
+    """An op that writes to this list, also in the loops and branches that it is handed to."""
+    same = {items}
+    for node in graph.all_ops():
+        if node.type == "TensorListSetItem" and node.inputs[0] in same:
+            return node
+        if node.type == "Identity" and node.inputs[0] in same:
+            same.update(node.outputs)
+        for body in node.bodies:
+            same.update(
+                inner for inner, x in zip(body.inputs, node.inputs, strict=False) if x in same
+            )
+    return None
+
+
+def _to_carry(op: Builder, node: TfOp, items: Any, write: TfOp | None) -> tuple[Any, Any]:
+    """A list as a loop's state, and the sizes that this keeps from turn to turn."""
+    shape = write.inputs[2].shape if write else None
+    if write is None or shape is None:
+        stack = _stack(op, node, items)
+        return stack, dims(stack) if isinstance(stack, ir.Value) else None
+    if isinstance(items, _Unwritten):
+        items = op.fill(0, items.dtype, items.length, [n or 0 for n in shape])
+    return items, [None if _grows(write) else dims(items)[0], *shape]
 
 
 def _sole_write(body: Graph, position: int) -> TfOp | None:
@@ -116,7 +151,13 @@ def loop(op: Builder, node: TfOp, inputs: Sequence[Any], convert: Convert) -> li
         if isinstance(items, _Unwritten) and (write := _sole_write(body, position))
     }
     carried = [position for position in range(len(first)) if position not in writes]
-    state = [_stack(op, node, first[position]) for position in carried]
+    state, sizes = [], []
+    for position in carried:
+        x, tensor = first[position], body.inputs[position]
+        is_list = tensor.dtype == tf.variant
+        x, shape = _to_carry(op, node, x, _write_to(tensor, body)) if is_list else (x, tensor.shape)
+        state.append(x)
+        sizes.append(shape)
     if not all(isinstance(x, ir.Value) for x in state):
         raise NotImplementedError("its loop carries something other than real tensors")
 
@@ -132,16 +173,15 @@ def loop(op: Builder, node: TfOp, inputs: Sequence[Any], convert: Convert) -> li
         written = [x for p in writes for x in (results[p].index, results[p].item)]
         return [*convert(op, condition, spread(after)), *after, *written]
 
-    sizes = [
-        dims(x) if body.inputs[p].dtype == tf.variant else body.inputs[p].shape
-        for p, x in zip(carried, state, strict=True)
-    ]
     (going,) = convert(op, condition, spread(state))
     results = op.loop(None, going, state, turn, sizes)
     outputs, stacked = spread(results[: len(carried)]), iter(results[len(carried) :])
     for position, write in writes.items():
         indices, items, length = next(stacked), next(stacked), first[position].length
         shape = op.Shape(items, start=1)
+        if _grows(write):
+            last = largest(op, op.cast(indices, "int64"), -1)
+            length = op.Max(op.cast(length, "int64"), op.Add(last, 1))
         if _counts_turns(write.inputs[1], body, first):  # Steps that never came are zeros.
             missing = op.Sub(op.cast(length, "int64"), op.size(items, 0))
             outputs[position] = op.Concat(

@@ -30,7 +30,7 @@ def _way_out(node: TfOp, reason: NotImplementedError, foreign: Sequence[TfOp]) -
         return reason.advice
     if node.type.startswith(_HASHES):
         return (
-            "In place of hashing, use StringLookup or IntegerLookup with num_oov_indices=1. Or "
+            "In place of hashing text, use StringLookup with num_oov_indices=1. Or "
             "keep the trained weights: export keras.Model(hashing_layer.output, model.output), and "
             "run the hashing layer in Keras before the file."
         )

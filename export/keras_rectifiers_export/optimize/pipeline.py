@@ -15,6 +15,7 @@ from .activations.rewrite import rewrite_activations
 from .attention import add_masks
 from .first_convolution import read_photos_in_place
 from .folding import fold_affine
+from .grouped_heads import share_heads
 from .masked_sums import sum_by_product
 from .norms import keep_residuals_apart, recognize_norms
 from .packing.rewrite import skip_padding
@@ -60,6 +61,8 @@ STEPS = (
     Step("packing", skip_padding),
     # After the packing, which knows a mask by the step that this removes.
     Step("masked sums", sum_by_product),
+    # After the packing, which can't follow an axis that is merged with another.
+    Step("grouped heads", share_heads),
     # Before legalization, which spells out the Erfc and Expm1 that a formula is known by.
     Step("activations", rewrite_activations),
     Step("activations per channel", rewrite_per_channel),

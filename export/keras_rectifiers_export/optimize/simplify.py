@@ -96,7 +96,7 @@ def _shows(value: Any, symbol: str) -> bool:
 
 def _cse_key(node: ir.Node, share_formulas: bool) -> Any:
     """A key that two nodes have in common if they compute the same."""
-    if bodies(node) or node.domain:
+    if bodies(node) or node.domain or node.op_type.startswith("Random"):
         return None
     is_formula = node.op_type in ELEMENTWISE and len(set(variables(node))) == 1
     if is_formula and not share_formulas and operands(node)[0].dtype == ir.DataType.FLOAT:

@@ -46,7 +46,7 @@ def describe_outputs(model: ir.Model, names: Sequence[str]) -> list[TensorInfo]:
         TensorInfo(name, tuple(map(size, dims(y))), "")
         if y.shape is not None
         else TensorInfo(name, (), "")
-        for name, y in zip(names, model.graph.outputs, strict=True)
+        for name, y in zip(names, model.graph.outputs, strict=False)  # The state's outputs follow.
     ]
 
 

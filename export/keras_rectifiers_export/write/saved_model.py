@@ -19,6 +19,11 @@ from . import seal
 
 def require_portable(trace: Trace) -> None:
     """The check runs in this process, where such ops would work."""
+    if trace.state:
+        raise ExportError(
+            f"The model carries state from one call to the next ({trace.state[0].input}). Export "
+            "it with to_onnx, whose file takes and returns the state."
+        )
     found = {op.layer: op for op in reversed(foreign_ops(trace.graph))}
     reasons = [
         f"There is a call back into Python in {place(layer)}. Write that step with keras.ops."

@@ -22,7 +22,7 @@ from pathlib import Path
 import filelock
 
 from ..errors import UsageError
-from . import ownership
+from . import companion, ownership
 
 _PREFIX = ".keras-rectifiers-"
 # Nobody else can open a stage's files. Windows takes 0o700 alone to mean an owner-only ACL, which
@@ -55,15 +55,25 @@ def _stage_name(token: str) -> str:
 
 
 @contextlib.contextmanager
-def staged(target: str | os.PathLike[str], *, folder: bool) -> Iterator[tuple[Path, list[str]]]:
+def staged(
+    target: str | os.PathLike[str], *, folder: bool, tokenizer: bytes | None = None
+) -> Iterator[tuple[Path, list[str]]]:
     """Yield a path to write to, and move it to `target` if the block succeeds.
 
     Its folder is the block's own, and external weights written there move with it. The list that
-    comes with it gains what the report should say of the move.
+    comes with it gains what the report should say of the move. A `tokenizer` goes beside it,
+    and the two are replaced together.
     """
     named, notes = path_of(target), list[str]()
     path = named.resolve()
-    require = ownership.require_replaceable_folder if folder else ownership.require_replaceable_file
+
+    def require(named: Path) -> None:
+        (ownership.require_replaceable_folder if folder else ownership.require_replaceable_file)(
+            named
+        )
+        if tokenizer is not None:
+            companion.require_replaceable(path, tokenizer)
+
     if not folder and os.path.basename(os.fsdecode(target)) in ("", "."):
         raise UsageError(f"{os.fsdecode(target)} names a folder. Give a file such as model.onnx.")
     try:
@@ -80,7 +90,7 @@ def staged(target: str | os.PathLike[str], *, folder: bool) -> Iterator[tuple[Pa
                     require(named)  # An export can take minutes.
                     _require_weights_in_reach(stage / "new", named)
                     notes += _keep_a_copy(path) if ownership.may_hold_edits(path) else []
-                    _commit(stage, path)
+                    _commit(stage, path, tokenizer)
                 finally:
                     _settle(stage)
         finally:
@@ -113,7 +123,7 @@ def _note(stage: Path, path: Path, data: list[str]) -> None:
     (stage / "draft").replace(stage / "note")
 
 
-def _commit(stage: Path, path: Path) -> None:
+def _commit(stage: Path, path: Path, tokenizer: bytes | None) -> None:
     new = stage / "new"
     if path.exists():
         shutil.copymode(path, new)
@@ -132,6 +142,14 @@ def _commit(stage: Path, path: Path) -> None:
         if not placed.exists() or not filecmp.cmp(stage / name, placed, shallow=False):
             shutil.copymode(new, stage / name)
             (stage / name).replace(placed)
+    beside = companion.path_for(path)
+    if companion.is_paired(path) or (tokenizer is not None and beside.exists()):
+        beside.replace(stage / "old_tokenizer")
+    if tokenizer is not None:
+        (stage / "tokenizer").write_bytes(tokenizer)
+        shutil.copymode(new, stage / "tokenizer")
+        (stage / "has_tokenizer").touch()
+        (stage / "tokenizer").replace(beside)
     new.replace(path)
 
 
@@ -157,11 +175,17 @@ def _data_of(path: Path) -> list[str]:
 
 
 def _settle(stage: Path) -> None:
-    """Put back a folder that was moved aside, and delete the weights that no file refers to."""
+    """Undo a move that wasn't finished, and delete the weights that no file refers to."""
     note, folder = json.loads((stage / "note").read_text()), stage.parent
     path = folder / Path(note["target"]).name
     if (stage / "old").exists() and not path.exists():
         (stage / "old").rename(path)
+    if (stage / "new").exists():  # The old file is still in place, and needs its own tokenizer.
+        if (stage / "old_tokenizer").exists():
+            (stage / "old_tokenizer").replace(companion.path_for(path))
+        elif (stage / "has_tokenizer").exists():
+            companion.path_for(path).unlink(missing_ok=True)
+        (stage / "has_tokenizer").unlink(missing_ok=True)
     if unsure := set(filter(_DATA.fullmatch, note["data"])):
         # A copy of the old file, under any name, still needs its weights.
         for name in unsure - {name for file in folder.iterdir() for name in _data_of(file)}:

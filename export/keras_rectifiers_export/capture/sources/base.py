@@ -107,6 +107,12 @@ class Source(abc.ABC):
         return found.pop() if len(found) == 1 else None
 
     @property
+    def stateful_batch(self) -> int | None:
+        """The batch size that its stateful recurrent layers were built for."""
+        layers = (x for x in self.layers.values() if hasattr(x, "cell") and x.stateful)
+        return next((tree.flatten(layer.states)[0].shape[0] for layer in layers), None)
+
+    @property
     def is_channels_first(self) -> bool:
         convolutions = (x for x in self.layers.values() if hasattr(x, "kernel_size"))
         return {getattr(x, "data_format", None) for x in convolutions} == {"channels_first"}

@@ -96,7 +96,7 @@ def _way(layer: Layer, x: TfTensor, training: Any) -> _Way:
         raise Declined(f"stays a Loop, as ONNX has no op for {type(cell).__name__}")
     if x.dtype != tf.float32 or cell.compute_dtype != "float32":
         raise Declined("stays a Loop, as onnxruntime's recurrent ops compute in float32 only")
-    if training or layer.stateful:
+    if training:
         raise Declined("stays a Loop, as it is called with training=True")
     op_type, main = _CELLS[stock_name(cell)][0], _activation(cell.activation)
     gate = () if op_type == "RNN" else (_activation(cell.recurrent_activation),)
@@ -139,6 +139,8 @@ def _run(
     way, mask = ways[0], tree.flatten(mask)[0]
     if mask is not None:
         mask = ops.cast(mask[..., 0] if len(mask.shape) == 3 else mask, "bool")
+    held = [variable for rnn in rnns if rnn.stateful for variable in tree.flatten(rnn.states)]
+    state = held if state is None and held else state
     state = [] if state is None else [ops.cast(s, "float32") for s in tree.flatten(state)]
     batch, length = x.shape[:2]
     last = tf.TensorSpec((batch, way.units))
@@ -150,7 +152,10 @@ def _run(
 
     inputs = [x, *_weights([rnn.cell for rnn in rnns]), *state, *([] if mask is None else [mask])]
     results = stand_in(emit, inputs, *[output, *[last] * way.states] * len(ways))
-    return [results[i : i + 1 + way.states] for i in range(0, len(results), 1 + way.states)]
+    by_way = [results[i : i + 1 + way.states] for i in range(0, len(results), 1 + way.states)]
+    for variable, last in zip(held, (y for _, *states in by_way for y in states), strict=False):
+        variable.assign(ops.cast(last, variable.dtype))
+    return by_way
 
 
 def _settings(ways: Sequence[_Way]) -> dict[str, Any]:
@@ -303,6 +308,8 @@ def bidirectional(
         return NotImplemented  # Each direction then says so for itself.
     alike = {(way.op_type, way.units, way.reset_after) for way in ways}
     if [way.backwards for way in ways] != [False, True] or len(alike) > 1:
+        return NotImplemented
+    if rnns[0].stateful != rnns[1].stateful:
         return NotImplemented
     (a, *early), (b, *late) = _run(rnns, ways, sequences, initial_state, mask)
     merged = {

@@ -1,0 +1,72 @@
+"""keras-hub's WordPiece. It differs from BERT's in `tokenizers`, so its steps are spelled out.
+
+It splits before it folds the case, takes control characters for spaces, and limits a word's length
+in bytes. A normalizer comes before any splitting, so here it marks the breaks with a character.
+"""
+
+import sys
+import unicodedata
+from collections.abc import Iterator
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers.normalizers import Normalizer
+
+from ..aliases import Layer
+
+_BREAK, _BYTE = "\x01", "\x02"  # No control character is left in the text by then.
+_SPACES = r"[ \p{Cc}\p{Cf}]"
+_PUNCTUATION = r"!-/:-@\[-`{-~\p{P}"
+_CJK = (
+    r"\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}\x{20000}-\x{2A6DF}\x{2A700}-\x{2CEAF}"
+    r"\x{2F800}-\x{2FA1F}"
+)
+_LONGEST_WORD = 100
+
+
+def convert(source: Layer) -> Tokenizer:
+    if not source.split:
+        raise NotImplementedError("it takes text that is split already")
+    vocabulary = {token: number for number, token in enumerate(source.get_vocabulary())}
+    model = models.WordPiece(
+        vocabulary,
+        unk_token=source.oov_token,
+        continuing_subword_prefix=source.suffix_indicator,
+        max_input_chars_per_word=_LONGEST_WORD,
+    )
+    tokenizer = Tokenizer(model)
+    tokenizer.normalizer = normalizers.Sequence(list(_steps(source, set("".join(vocabulary)))))
+    tokenizer.pre_tokenizer = pre_tokenizers.CharDelimiterSplit(_BREAK)
+    tokenizer.decoder = decoders.WordPiece(source.suffix_indicator)
+    if source.special_tokens_in_strings:
+        special = {*source.special_tokens, *(source.get_config().get("special_tokens") or ())}
+        tokenizer.add_special_tokens([AddedToken(x, normalized=False) for x in sorted(special)])
+    return tokenizer
+
+
+def _replacing(pattern: str, text: str) -> Normalizer:
+    return normalizers.Replace(Regex(pattern), text)
+
+
+def _steps(source: Layer, letters: set[str]) -> Iterator[Normalizer]:
+    if source.strip_accents:
+        yield from (normalizers.NFD(), _replacing(r"\p{Mn}", ""))
+    alone = f"[{_PUNCTUATION}{_CJK if source.split_on_cjk else ''}]"
+    yield _replacing(_SPACES, _BREAK)
+    yield _replacing(f"(?<={alone})|(?<=[^{_BREAK}])(?={alone})", _BREAK)
+    if source.lowercase:
+        yield from (normalizers.NFKC(), normalizers.Lowercase(), *_foldings(letters))
+        yield from (normalizers.NFKC(), _replacing(r"\p{Default_Ignorable_Code_Point}", ""))
+    for start in (0x80, 0x800, 0x10000):  # From each of these on, a character has one more byte.
+        yield _replacing(rf"(?<=[\x{{{start:X}}}-\x{{10FFFF}}])", _BYTE)
+    yield _replacing(f"[^{_BREAK}]{{{_LONGEST_WORD + 1},}}", "x" * (_LONGEST_WORD + 1))
+    yield normalizers.Replace(_BYTE, "")
+
+
+def _foldings(letters: set[str]) -> Iterator[Normalizer]:
+    """What folding the case does beyond lowercasing, as ß to ss, where the vocabulary can tell."""
+    for letter in map(chr, range(sys.maxunicode + 1)):
+        if letter.casefold() != letter == letter.lower():
+            folded = unicodedata.normalize("NFKC", letter.casefold())
+            is_left = unicodedata.is_normalized("NFKC", letter) and folded != letter
+            if is_left and (letter in letters or letters.issuperset(folded)):
+                yield normalizers.Replace(letter, folded)
