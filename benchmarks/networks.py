@@ -1,6 +1,8 @@
 """The benchmark networks, and each activation as it would be written without this package."""
 
+import re
 from collections.abc import Callable
+from pydoc_data.topics import topics
 from typing import Any
 
 import keras
@@ -158,3 +160,10 @@ def application(name: str) -> Any:
 
 def images(count: int) -> np.ndarray:
     return np.random.default_rng(0).uniform(0, 255, (count, 224, 224, 3)).astype("float32")
+
+
+def manual_sentences() -> list[str]:
+    """A few hundred, from Python's manual, in an order that mixes its topics."""
+    text = " ".join(" ".join(topics.values()).split())
+    found = sorted(set(re.findall(r"(?<=\. )[A-Z][A-Za-z ,]{40,200}\.", text)))
+    return [found[n] for n in np.random.default_rng(0).permutation(len(found))]

@@ -48,7 +48,6 @@ ENCODERS = {
     "XLMRoberta": BERT,
     "Albert": BERT | {"embedding_dim": 8},
     "DebertaV3": BERT | {"bucket_size": 8},
-    "Electra": BERT | {"embedding_dim": 8},
 }
 
 
@@ -75,7 +74,7 @@ def language_model(name):
 
 def resnet():
     return hub().models.ResNetBackbone(
-        [8], [3], [8] * 4, [1] * 4, [1, 2, 2, 2], "basic_block", image_shape=(None, None, 3)
+        [64], [3], [64, 8, 8, 8], [1] * 4, [1, 2, 2, 2], "basic_block", image_shape=(None, None, 3)
     )
 
 

@@ -2,23 +2,22 @@
 
 import importlib
 import re
+import runpy
 from pathlib import Path
 
 import keras
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import keras_rectifiers as kr
 from backends import run_python
-from exporting import ops_in, run
-from keras_rectifiers_export import ExportError, to_onnx, to_saved_model
+from exporting import ops_in
 
 pytestmark = pytest.mark.hub
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-MINILM, RESNET = "hf://sentence-transformers/all-MiniLM-L6-v2", "hf://timm/resnet18.a1_in1k"
+RESNET = "hf://timm/resnet18.a1_in1k"
 
 
 @pytest.fixture(scope="module")
@@ -67,15 +66,15 @@ def test_a_classifier_keeps_its_preprocessor_through_swaps_and_statistics(models
     assert stats.mean == pytest.approx(np.mean(first(model.preprocessor(photos))), rel=1e-4)
 
 
-def test_a_tokenizer_is_refused_and_its_token_ids_export(models, tmp_path):
-    model = models.BertTextClassifier.from_preset(MINILM, num_classes=2)
-    model.preprocessor.sequence_length = 16
-    sentences, path = ["A cat sat.", "Hello there, world"], tmp_path / "model.onnx"
-    for export in (to_onnx, to_saved_model):
-        with pytest.raises(ExportError, match=r"sample=model\.preprocessor\("):
-            export(model, path, sentences)
-    ids = {name: np.asarray(x) for name, x in model.preprocessor(sentences).items()}
-    assert "preprocessor" in " ".join(to_onnx(model, path, ids).notes)
-    inputs = onnxruntime.InferenceSession(path).get_inputs()
-    y = run(path, *(ids[x.name].astype(x.type[7:-1]) for x in inputs))
-    np.testing.assert_allclose(y, model.predict(sentences, verbose=0), atol=1e-5)
+def test_the_generation_example_gives_the_tokens_of_generate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = runpy.run_path(EXAMPLES / "generate.py")
+    model, prompt = example["export"](), example["prompt_for"]("What is a river?")
+    assert (tmp_path / "smollm.onnx").stat().st_size < 1.01 * 4 * model.count_params()
+    tokens, text = example["generate"](prompt, 12)
+    inputs = model.preprocessor.generate_preprocess([prompt], sequence_length=40)
+    start = int(np.sum(inputs["padding_mask"]))
+    model.preprocessor = None
+    model.compile(sampler="greedy", jit_compile=False)
+    expected = model.generate(inputs, stop_token_ids=None)["token_ids"][0][start : start + 12]
+    assert tokens == expected.tolist() and text.startswith("A river is")

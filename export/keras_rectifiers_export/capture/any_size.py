@@ -10,6 +10,7 @@ from keras import layers, ops
 from keras_rectifiers.tools import identify, inspection
 
 from ..aliases import Layer, TfTensor
+from . import detections
 from .trace import Rules
 
 # Layers that run a formula of the user's.
@@ -104,4 +105,5 @@ RULES: Rules = {
     layers.RandomCrop: _random_crop,
     layers.TimeDistributed: _time_distributed,
     layers.UpSampling2D: _up_sampling,
+    "keras_hub.NonMaxSuppression": detections.suppress,
 }

@@ -58,9 +58,9 @@ def state_of(
     lost = used & (reader.variables.unknowns - set(start.values()))
     if lost or not carried or any(other.handle in used for other in writes.values()):
         raise ExportError(
-            f"The layer {write.layer or source.name!r} carries state from one call to the next, and "
-            "changes it in a loop, a branch, a table or only in part, which a file can't follow. "
-            "Work out the whole new value first, and assign it to the variable once."
+            f"The layer {write.layer or source.name!r} carries state from one call to the next, "
+            "and changes it in a loop, a branch, a table or only in part, which a file can't "
+            "follow. Work out the whole new value first, and assign it to the variable once."
         )
     state, counts = [], Counter[str]()
     owners = _owners(source, carried)

@@ -23,12 +23,13 @@ from . import draws
 from .reader import Reader, Seeds
 from .record import Graph, Tensor, TfOp
 from .sources import Source
-from .sources.base import equivalents, is_users
+from .sources.base import equivalents, is_users, package_of
 from .state import State, placeholders, state_of
 
 # Called as `rule(layer, *args, **kwargs)` in place of a layer that computes the same as the class
 # that it is listed under. It returns NotImplemented, or raises Declined, to leave it as it is.
-Rules = Mapping[type, Callable[..., Any]]
+# A class of a library that may not be installed is listed as "package.Class".
+Rules = Mapping[type | str, Callable[..., Any]]
 
 LOCK = threading.RLock()  # Held whenever a model is read or altered.
 
@@ -272,7 +273,8 @@ def _written(function: Any, reader: Reader) -> tuple[Any, ...]:
 
 
 def rule_for(layer: Layer, rules: Rules) -> Callable[..., Any] | None:
-    return next((rules[cls] for cls in equivalents(layer) if cls in rules), None)
+    keys = (key for cls in equivalents(layer) for key in (cls, f"{package_of(cls)}.{cls.__name__}"))
+    return next((rules[key] for key in keys if key in rules), None)
 
 
 def place(layer: str | None) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from ..aliases import TfTensor
 from ..capture.record import Tensor
 from ..capture.replay import Watch, replay, run_op
-from . import instability, rounding
+from . import instability, rounding, ties
 from .cases import Case
 from .policy import LIMITS, Policy, is_float
 from .undefined import undefined_rows
@@ -211,12 +211,21 @@ def unexplained(
             if difference.shape[:1] == (case.rows,) and difference.places.size:
                 examples = np.unravel_index(difference.places, difference.shape)[0]
                 difference.excuse(difference.error <= _NOISE_MARGIN * moves[tensor][examples])
+    if by_rounding and left() and (ranked := ties.after_a_ranking(case.trace.graph) & set(left())):
+        rows = ties.reordered_rows(case, policy)
+        for difference in (d for tensor, d in differences if tensor in ranked):
+            difference.excuse(_is_in(rows, difference))
     return [difference for _, difference in differences if difference]
 
 
-def _leave_out(rows: np.ndarray, difference: Difference) -> None:
+def _is_in(rows: np.ndarray, difference: Difference) -> np.ndarray:
+    """For each element that differs, whether it may belong to one of these examples."""
     if difference.shape[:1] == rows.shape and difference.places.size:
-        difference.keep(~rows[np.unravel_index(difference.places, difference.shape)[0]])
-    elif rows.any():
-        difference.keep(np.zeros(difference.places.shape, bool))
+        return rows[np.unravel_index(difference.places, difference.shape)[0]]
+    return np.full(difference.places.shape, rows.any())
+
+
+def _leave_out(rows: np.ndarray, difference: Difference) -> None:
+    difference.keep(~_is_in(rows, difference))
+    if rows.any():
         difference.other_shape = None

@@ -11,7 +11,7 @@ from keras import tree
 
 from ..capture import any_size
 from ..capture.replay import Rejected, replay
-from ..capture.sources.base import Predictor
+from ..capture.sources.base import Predictor, package_of
 from ..capture.trace import LOCK, Mode, Trace, dense, rule_for
 from ..errors import ExportError, gist
 from ..findings import Fault, Finding
@@ -156,13 +156,14 @@ class Oracle:
             for x, spec in zip(next(iter(groups), ()), self._specs, strict=False)
             if x.dtype.kind in "biu" and x.dtype.name != spec.dtype
         ]
-        if self._subject.source.has_own_predict:
+        source = self._subject.source
+        if source.has_own_predict and package_of(source.model.predict) != "keras_hub":
             advice = (
                 "The model's class has a `predict` of its own, and Python outside `predict_step` "
                 "can't go into a file. Move those steps into `call` or `predict_step`, written "
                 "with keras.ops."
             )
-        elif cast and self._subject.source.declared is None:
+        elif cast and source.declared is None:
             advice = f"The input {cast[0]}. Give the sample and input_signature the same dtype."
         else:
             advice = (

@@ -73,7 +73,11 @@ def _fitted(source: Source, sample: Any, given: Any, across: bool) -> tuple[Sign
     signature, alias = _signature(source, found, given), {}
     if source.declared is not None and not signature.raw:
         # A dict of inputs has two sets of names: its keys, and those of its Input layers.
-        pairs = zip(tree.flatten(source.declared), signature.inputs, strict=True)
+        pairs = zip(
+            tree.flatten(_asked_for(source, found if given is None else ())),
+            signature.inputs,
+            strict=True,
+        )
         given_names = found[0] if isinstance(found[0], dict) else ()
         alias = {x.name: spec.name for x, spec in pairs if spec.name not in given_names}
 
@@ -136,13 +140,22 @@ def _with_any_batch(source: Source, found: Sequence[Arrays], given: Any) -> Sign
     if given is not None:
         return _from_specs(given, source.declared)
     if source.declared is not None:
-        return _describe(source.declared, free_batch=source.has_incidental_batch)
+        return _describe(_asked_for(source, found), free_batch=source.has_incidental_batch)
     if found:
         return _from_sample(found, source.built_shapes, source.is_float64)
     raise UsageError(
         f"The model {source.name!r} doesn't declare its inputs, as subclassed models don't. "
         "Give a sample (--sample on the command line) or an input_signature."
     )
+
+
+def _asked_for(source: Source, found: Sequence[Arrays]) -> Any:
+    """A `predict_step` may fill in the inputs that a sample leaves out, as SAM's does prompts."""
+    declared, first = source.declared, next(iter(found), None)
+    are_named = isinstance(declared, Mapping) and isinstance(first, dict)
+    if are_named and source.has_own_predict_step and set(first or ()) < set(declared):
+        return {name: declared[name] for name in first or ()}
+    return declared
 
 
 def _before_preprocessor(source: Source, found: Sequence[Arrays], given: Any) -> Signature | None:

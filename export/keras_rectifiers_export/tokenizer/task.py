@@ -56,7 +56,9 @@ def _convert(
     takes_pairs = _add_special_tokens(tokenizer, prepare)
     tokenizer.enable_truncation(length)
     pad, side = source.pad_token_id, "left" if _is_padded_in_front(prepare) else "right"
-    tokenizer.enable_padding(side, pad, pad_token=tokenizer.id_to_token(pad) or "", length=length)
+    tokenizer.enable_padding(
+        direction=side, pad_id=pad, pad_token=tokenizer.id_to_token(pad) or "", length=length
+    )
     tokenizer = Tokenizer.from_str(tokenizer.to_str())  # As a server will have it.
     trials = texts.generated([x for x in source.special_tokens if x], length)
     if _compare(tokenizer, trials, prepare(trials), pad):

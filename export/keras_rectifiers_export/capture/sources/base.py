@@ -87,6 +87,10 @@ class Source(abc.ABC):
         return any(method and is_users(method) for method in methods)
 
     @property
+    def has_own_predict_step(self) -> bool:
+        return hasattr(self.model, "predict_step") and is_users(self.model.predict_step)
+
+    @property
     def has_own_code(self) -> bool:
         """Whether any code runs that isn't Keras's, TensorFlow's or ours."""
         layers = (self.model, *self.layers.values())
