@@ -50,6 +50,53 @@ ENCODERS = {
     "DebertaV3": BERT | {"bucket_size": 8},
 }
 
+# Those that are exported as a backbone.
+BACKBONES = {
+    "Electra": {k.replace("vocabulary", "vocab"): v for k, v in BERT.items()}
+    | {"embedding_dim": 8},
+    "FNet": {k: v for k, v in BERT.items() if k != "num_heads"},
+    "RoformerV2": GPT | {"num_layers": 1, "head_size": 8},
+    "ESM": GPT | {"num_layers": 1},
+    "T5": GPT | {"num_layers": 1},
+    "Bart": BERT,
+    "GPTNeoX": GPT | {"num_layers": 1},
+    "RWKV7": {
+        "hidden_size": 8,
+        "head_size": 4,
+        "num_layers": 1,
+        "vocabulary_size": VOCABULARY,
+        "intermediate_dim": 8,
+        **dict.fromkeys(("gate_lora", "mv_lora", "aaa_lora", "decay_lora"), 4),
+    },
+    "Qwen3_5": LLAMA
+    | {
+        "head_dim": 8,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 4,
+        "linear_value_head_dim": 4,
+    },
+    "ViT": {
+        "image_shape": (16, 16, 3),
+        "patch_size": 8,
+        "num_layers": 1,
+        "num_heads": 2,
+        "hidden_dim": 8,
+        "mlp_dim": 8,
+    },
+    "DeiT": {
+        "image_shape": (16, 16, 3),
+        "patch_size": 8,
+        "num_layers": 1,
+        "num_heads": 2,
+        "hidden_dim": 8,
+        "intermediate_dim": 8,
+    },
+    "DenseNet": {"stackwise_num_repeats": [1, 1], "growth_rate": 4},
+    "VGG": {"stackwise_num_repeats": [1, 1], "stackwise_num_filters": [4, 4]},
+}
+
 
 def hub():
     return importlib.import_module("keras_hub")
@@ -64,8 +111,9 @@ def shaken(model):
 
 
 def backbone(name):
-    arguments = (LANGUAGE_MODELS | ENCODERS)[name]
-    return shaken(getattr(hub().models, f"{name}Backbone")(**arguments))
+    arguments = (LANGUAGE_MODELS | ENCODERS | BACKBONES)[name]
+    model = getattr(hub().models, f"{name}Backbone")(**arguments)
+    return model if name in BACKBONES else shaken(model)
 
 
 def language_model(name):

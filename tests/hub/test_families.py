@@ -15,6 +15,7 @@ from keras_rectifiers_export import ExportError, to_onnx, verify
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:You are using a softmax")]
 
 WITHOUT_A_CACHE = {"GPTNeoX"}  # Its own cache gives other logits than it does without one.
+NEED_A_FIXED_LENGTH = {"RWKV7", "Qwen3_5"}
 
 
 def ids(*shape):
@@ -77,6 +78,24 @@ def test_a_text_classifier_on_padding(name, path):
     np.testing.assert_allclose(got, model.predict_on_batch(feed), atol=1e-4)
 
 
+@pytest.mark.parametrize("name", families.BACKBONES)
+def test_a_backbone(name, path):
+    model, signature = families.backbone(name), None
+    if name in NEED_A_FIXED_LENGTH:
+        signature = [{key: keras.InputSpec(x.dtype, (2, 12)) for key, x in model.input.items()}]
+    report, feed = to_onnx(model, path, input_signature=signature), {}
+    for x in report.inputs:
+        shape = [n if isinstance(n, int) else 2 if n == "batch" else 20 for n in x.shape]
+        values = normal(*shape) if x.dtype == "float32" else ids(*shape)
+        feed[x.name] = (values if len(shape) > 2 or "token" in x.name else values % 2).astype(
+            x.dtype
+        )
+    given = feed if isinstance(model.input, dict) else next(iter(feed.values()))
+    expected = keras.tree.flatten(model.predict_on_batch(given))
+    for got, want in zip(by_name(path, feed).values(), expected, strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())
+
+
 def assert_same(path, model, feed, given):
     expected = model.predict(given, verbose=0)
     for name, got in by_name(path, feed).items():
@@ -122,4 +141,4 @@ def test_sam_with_an_empty_prompt(path):
 def test_the_docs_list_these_families():
     page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text("utf-8")
     listed = set(re.findall(r"\w+", page.partition("## keras-hub's families")[2]))
-    assert listed >= {*families.LANGUAGE_MODELS, *families.ENCODERS}
+    assert listed >= {*families.LANGUAGE_MODELS, *families.ENCODERS, *families.BACKBONES}

@@ -76,8 +76,12 @@ def _owners(source: Source, keys: Collection[int]) -> dict[int, str]:
     """The layer that holds each variable, in an order that is the same for every trace."""
     owners: dict[int, str] = {}
     for path, layer in [*source.layers.items(), (source.name, source.model)]:
-        for item in tf.nest.flatten(list(vars(layer).values())):
+        for item in _items(list(vars(layer).values())):
             variable = item.value if isinstance(item, keras.Variable) else item
             if isinstance(variable, tf.Variable) and id(variable.handle) in keys:
                 owners.setdefault(id(variable.handle), path)
     return owners
+
+
+def _items(held: object) -> list[Any]:
+    return [x for part in held for x in _items(part)] if isinstance(held, list | tuple) else [held]

@@ -24,6 +24,7 @@ class Case:
         label: What the report calls it.
         expected: The outputs: the model's own if `is_predicted`, and else the record's.
         gain: The size of its values, relative to ordinary ones.
+        repeats: How many of its last rows only fill a batch of a fixed size.
         small_outputs: What each replay so far gave, as the record and the file need the same ones.
     """
 
@@ -34,6 +35,7 @@ class Case:
     get_trace: Callable[[], Trace] = field(repr=False)
     is_predicted: bool = False
     gain: float = 1.0
+    repeats: int = 0
     small_outputs: dict[Hashable, dict[Tensor, np.ndarray]] = field(
         default_factory=dict, repr=False
     )

@@ -57,7 +57,7 @@ def judge(
             _Tally(name, index, meaning_of(case, index, objective))
             for index, name in enumerate(names[: len(case.expected)])
         ]
-        report.examples += case.rows
+        report.examples += case.rows - case.repeats
         for tally, ours, theirs in zip(tallies, case.expected, actual, strict=False):
             tally.add(case, ours, theirs)
     limits = [limit for tally in tallies for limit in tally.conclude(rtol, report)]
@@ -85,6 +85,8 @@ class _Tally:
                 f"{list(ours.shape)} in Keras ({case})."
             )
         ours, theirs, form = np.atleast_1d(ours), np.atleast_1d(theirs), self.meaning.form
+        if case.repeats and len(ours) == case.rows:
+            ours, theirs = ours[: -case.repeats], theirs[: -case.repeats]
         self.largest = max(self.largest, float(compare.distance(ours, theirs).max(initial=0)))
         if form is Form.LABELS:
             if ours.dtype == object:
@@ -108,7 +110,7 @@ class _Tally:
 
         def watch(tensor: Tensor, value: TfTensor) -> None:
             if tensor is wanted:
-                found.append(np.asarray(value, float))
+                found.append(np.asarray(value, float)[: len(labels)])
 
         replay(case.trace.graph, case.inputs, watch=watch)
         if not found or found[0].shape[:-1] != labels.shape:

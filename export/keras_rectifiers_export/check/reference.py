@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -87,9 +88,11 @@ class Reference:
         sample = part or self.subject.sample or Sample([])
         label = f"sample of {sample.examples}"
         for arrays in sample.groups:
+            left = len(arrays[0])
             try:
                 for batch in self.batches(arrays):
-                    yield self.oracle.case(Kind.SAMPLE, label, batch)
+                    case, left = self.oracle.case(Kind.SAMPLE, label, batch), left - len(batch[0])
+                    yield dataclasses.replace(case, repeats=max(-left, 0))
             except Rejected as error:
                 if len(batch[0]) >= len(arrays[0]) or self.sizes.shares_rows:
                     raise self._refused(error) from error

@@ -96,7 +96,8 @@ def _zero_masked_rows(softmax: ir.Node, weights: ir.Value, keep: ir.Value) -> No
     ):
         op = Builder.before(mixing)  # There are fewer outputs than weights.
         mixed = op.MatMul(shares, mixing.inputs[1])
-        edit.replace(mixing.outputs[0], op.Mul(mixed, op.reduce("Max", kept, [-1], keep=True)))
+        has_a_key = op.Relu(op.reduce("Max", kept, [-1], keep=True))  # It is −inf for no keys.
+        edit.replace(mixing.outputs[0], op.Mul(mixed, has_a_key))
     else:
         edit.replace(weights, op.Mul(shares, kept))
 
