@@ -1,11 +1,9 @@
 """What dtype="int8" gains and costs on ResNet50, MiniLM and a CNN trained on Fashion-MNIST."""
 
 import argparse
-import re
 import sys
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import keras
@@ -17,6 +15,7 @@ from sklearn.datasets import load_sample_images
 
 import keras_rectifiers as kr
 from keras_rectifiers_export import to_onnx
+from networks import manual_sentences
 from timing import Feed, print_table, time_files
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -27,10 +26,8 @@ MINILM = "hf://sentence-transformers/all-MiniLM-L6-v2"
 
 def export_both(model: Any, sample: Any, folder: Path) -> tuple[dict[str, Path], Any]:
     files = {dtype: folder / f"{dtype}.onnx" for dtype in ("float32", "int8")}
-    reports = [
-        to_onnx(model, file, sample, dtype=dtype, progress=False) for dtype, file in files.items()
-    ]
-    return files, reports[1]
+    to_onnx(model, files["float32"], progress=False)
+    return files, to_onnx(model, files["int8"], sample, dtype="int8", progress=False)
 
 
 def row(name: str, files: dict[str, Path], report: Any, feed: Feed, kept: str) -> list[object]:
@@ -40,13 +37,14 @@ def row(name: str, files: dict[str, Path], report: Any, feed: Feed, kept: str) -
     sizes = f"{report.float32_size / 1e6:.1f} to {report.size / 1e6:.1f}"
     sizes = "under 1" if report.float32_size < 1e6 else sizes
     gains = [t["float32"] / t["int8"] for t in times]
+    kept += " (inconclusive)" if report.inconclusive else ""
     return [name, sizes, *gains, f"{report.max_scaled_error:.3f}", len(report.float32_layers), kept]
 
 
 def resnet(folder: Path) -> list[list[object]]:
     model = keras_hub.models.ImageClassifier.from_preset("hf://timm/resnet50.a1_in1k")
     rng, photos = np.random.default_rng(0), load_sample_images().images
-    corners = zip(rng.integers(0, 200, 64), rng.integers(0, 400, 64), strict=True)
+    corners = zip(rng.integers(0, 200, 200), rng.integers(0, 400, 200), strict=True)
     crops = np.stack(
         [photos[i // 2 % 2][y : y + 224, x : x + 224] for i, (y, x) in enumerate(corners)]
     )
@@ -54,6 +52,7 @@ def resnet(folder: Path) -> list[list[object]]:
     network = keras.Sequential(
         [keras.Input((224, 224, 3), name="x"), keras.Model(model.input, model.output)]
     )
+    network.compile(loss=model.loss)
     files, report = export_both(network, images, folder)
     (agreement,) = report.top1_agreement.values()
     return [
@@ -69,8 +68,7 @@ def resnet(folder: Path) -> list[list[object]]:
 
 def minilm(folder: Path) -> list[list[object]]:
     """The sentences are from Python's manual. The cosine is over ones that the export never saw."""
-    text = " ".join(" ".join(topics.values()).split())
-    sentences = list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][A-Za-z ,]{40,200}\.", text)))[:400]
+    sentences = manual_sentences()
     model = keras_hub.models.BertBackbone.from_preset(MINILM)
 
     def tokenized(sentences: list[str], length: int) -> Feed:
@@ -79,8 +77,8 @@ def minilm(folder: Path) -> list[list[object]]:
         )
         return {name: np.asarray(x, "int32") for name, x in tokenize(sentences).items()}
 
-    files, report = export_both(model, tokenized(sentences[::4], 32), folder)
-    unseen, embeddings = tokenized(sentences[1::2], 32), []
+    files, report = export_both(model, tokenized(sentences[:240], 32), folder)
+    unseen, embeddings = tokenized(sentences[240:], 32), []
     for file in files.values():
         (tokens,) = onnxruntime.InferenceSession(file).run(["sequence_output"], unseen)
         pooled = (tokens * unseen["padding_mask"][..., None]).sum(axis=1)
@@ -112,7 +110,7 @@ def fashion(folder: Path, data: Path | None) -> list[list[object]]:
         model.add(layers.Dense(10, "softmax"))
         model.compile("adam", "sparse_categorical_crossentropy")
         model.fit(x, y, batch_size=128, epochs=2, verbose=0)
-        files, report = export_both(model, x[:1000], folder)
+        files, report = export_both(model, x[:4000], folder)
         scores = (
             onnxruntime.InferenceSession(f).run(None, {"x": x_test})[0] for f in files.values()
         )

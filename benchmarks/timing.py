@@ -37,7 +37,7 @@ def time_files(files: Mapping[str, tuple[Path, Feed]], threads: int) -> dict[str
             for name, (file, feed) in files.items()
         }
         once = 2 * sum(interleaved(jobs, 1).values())
-        runs.append(interleaved(jobs, min(max(int(0.5 / once), 15 if once < 0.2 else 5), 300)))
+        runs.append(interleaved(jobs, min(max(int(0.5 / once), 15 if once < 0.2 else 3), 300)))
     return {name: statistics.median(run[name] for run in runs) for name in files}
 
 

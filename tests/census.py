@@ -180,9 +180,8 @@ rows(group, "RandomPosterization", PHOTO, args=[4])
 rows(group, "RandomCrop", PHOTO, args=[6, 8])
 rows(group, "MaxNumBoundingBoxes", PHOTO, args=[3])
 
-REFUSED = "Refused: ONNX has no form of TensorFlow's hash. The error gives two ways out."
-rows(REFUSED, "Hashing", TEXT, args=[5])
-rows(REFUSED, "HashedCrossing", Data("id", (1,)), Data("id", (1,)), args=[5])
+rows("Hashing, of integers", "Hashing", Data("id", (1,)), args=[5])
+rows("Hashing, of integers", "HashedCrossing", Data("id", (1,)), Data("id", (1,)), args=[5])
 
 NO_ROW = {
     "InputLayer Layer Wrapper": "They compute nothing of their own.",

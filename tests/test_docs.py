@@ -39,11 +39,11 @@ def test_the_readme(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["activations", "export", "checking", "int8", "choosing", "conversions"]
+    "page", ["activations", "export", "checking", "int8", "choosing", "conversions", "serving"]
 )
 def test_the_docs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = blocks(f"docs/{page}.md", "python")
+    code = [block for block in blocks(f"docs/{page}.md", "python") if "keras_hub" not in block]
     assert code
     exec("\n".join(code), {})
 

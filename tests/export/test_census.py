@@ -7,9 +7,7 @@ import pytest
 import census
 from backends import OLD_KERAS
 from exporting import assert_agrees, run, trained
-from keras_rectifiers_export import ExportError, to_onnx, to_saved_model
-
-REFUSED = [name for name, row in census.ROWS.items() if row.group == census.REFUSED]
+from keras_rectifiers_export import to_onnx
 
 
 def test_no_layer_is_left_out():
@@ -23,7 +21,7 @@ def test_the_docs_list_them():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in census.ROWS if name not in REFUSED])
+@pytest.mark.parametrize("name", census.ROWS)
 def test_a_layer_exports(name, path):
     model, rng = trained(census.build(name)), np.random.default_rng(0)
     to_onnx(model, path)
@@ -32,11 +30,3 @@ def test_a_layer_exports(name, path):
         assert_agrees(path, model, *inputs)
     # On no rows, TensorFlow's convolutions give their input's shape, so they are no reference.
     assert all(len(y) == 0 for y in keras.tree.flatten(run(path, *(x[:0] for x in inputs))))
-
-
-@pytest.mark.parametrize("name", REFUSED)
-def test_a_refusal_names_the_layer_and_a_way_out(name, path):
-    model = census.build(name)
-    with pytest.raises(ExportError, match=f"'{model.layers[-1].name}'.*to_saved_model"):
-        to_onnx(model, path)
-    assert to_saved_model(model, path.with_name("saved")).passed

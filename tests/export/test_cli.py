@@ -81,7 +81,9 @@ def test_a_legacy_file_with_a_custom_layer_to_a_saved_model(tmp_path):
 def test_failures_have_a_message_and_a_status(tmp_path):
     steps = [keras.Input((4, 3), batch_size=2), layers.GRU(2, stateful=True)]
     keras.Sequential(steps).save(tmp_path / "m.keras")
-    status, out, err, noise = command("export", tmp_path / "m.keras", tmp_path / "m.onnx")
+    status, out, err, noise = command(
+        "export", tmp_path / "m.keras", tmp_path / "m", "--format", "saved_model"
+    )
     assert (status, out, noise) == (1, "", []) and "carries state" in err
     status, out, err, noise = command(
         "export", tmp_path / "m.keras", tmp_path / "no/m.onnx", "--json"

@@ -13,7 +13,7 @@ import tf_keras
 from tf_keras import layers
 
 from exporting import normal, ops_in, run, texts
-from keras_rectifiers_export import ExportError, UsageError, to_onnx, to_saved_model, verify
+from keras_rectifiers_export import UsageError, to_onnx, to_saved_model, verify
 from keras_rectifiers_export.loading import load_model
 from zoo import token_ids
 
@@ -138,10 +138,13 @@ def test_augmentation_and_mixed_precision(path):
     assert model.layers[-1].compute_dtype == "float16"
 
 
-def test_state_is_refused(path):
+def test_state_goes_in_and_out(path):
     rnn = layers.LSTM(2, stateful=True, batch_input_shape=(2, 3, 1), name="memory")
-    with pytest.raises(ExportError, match="'memory' carries state"):
-        to_onnx(tf_keras.Sequential([rnn]), path)
+    model, x, state = tf_keras.Sequential([rnn]), normal(2, 3, 1), np.zeros((2, 2, 2), "float32")
+    to_onnx(model, path)
+    for _ in range(2):
+        y, *state = run(path, x, *state)
+        np.testing.assert_allclose(y, model.predict_on_batch(x), atol=1e-6)
 
 
 def test_attention_of_keras_2_9_ignores_masks_as_it_did(path):

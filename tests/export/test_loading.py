@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import layers
 
 from exporting import chain, normal, run, texts, trained
-from keras_rectifiers_export import ExportError, UsageError, to_onnx, to_saved_model, verify
+from keras_rectifiers_export import UsageError, to_onnx, to_saved_model, verify
 from keras_rectifiers_export.loading import load_model
 
 X = normal(3, 5, 2)
@@ -121,10 +121,11 @@ def saved(function, folder, **held):
     return folder
 
 
-def test_a_saved_model_that_counts_is_refused(path, tmp_path):
+def test_a_saved_model_that_counts_takes_its_count(path, tmp_path):
     count = tf.Variable(0.0)
-    with pytest.raises(ExportError, match="carries state"):
-        to_onnx(saved(lambda x: x + count.assign_add(1), tmp_path / "saved", count=count), path)
+    to_onnx(saved(lambda x: x + count.assign_add(1), tmp_path / "saved", count=count), path)
+    y, count = run(path, np.float32([[0, 10]]), np.array(4, "float32"))
+    assert (y.tolist(), count) == ([[5, 15]], 5)
 
 
 EFFECTS = {

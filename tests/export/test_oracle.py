@@ -70,7 +70,7 @@ def missed_state(monkeypatch):
         table.assign_add(ops.ones((4, 4)))
         return y
 
-    monkeypatch.setattr(trace, "state_in", lambda *_: None)
+    monkeypatch.setattr(trace, "state_of", lambda *_: ())
     return chain((4,), Writer(late))
 
 
@@ -185,24 +185,23 @@ def settling_slowly(table, x):
     return x @ table
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        counting,
-        in_a_slice,
-        by_scatter,
-        in_a_branch,
-        from_the_input,
-        masked_too_late,
-        settling_slowly,
-    ],
-)
-def test_any_write_that_changes_a_later_call_is_state(function, path):
+@pytest.mark.parametrize("function", [in_a_slice, by_scatter, in_a_branch])
+def test_state_that_is_written_in_part_or_at_times_is_refused(function, path):
     model = chain((4,), Writer(function, name="memory"))
     before = model.get_weights()
     with pytest.raises(ExportError, match="'memory' carries state"):
         to_onnx(model, path)
     np.testing.assert_array_equal(model.get_weights(), before)
+
+
+@pytest.mark.parametrize("function", [counting, from_the_input, masked_too_late, settling_slowly])
+def test_any_write_that_changes_a_later_call_is_state(function, path):
+    model, x = chain((4,), Writer(function, name="memory")), normal(3, 4)
+    (state,) = model.get_weights()
+    assert to_onnx(model, path).state == {"memory.new_state.0": "memory.state.0"}
+    for _ in range(3):
+        y, state = run(path, x, state)
+        np.testing.assert_allclose(y, model.predict_on_batch(x), 1e-5, 1e-5)
 
 
 def cleared_row(table, x):

@@ -80,12 +80,6 @@ def test_the_advice_for_a_layer_that_is_never_told_of_inference(path):
     assert to_onnx(told, path, x).passed
 
 
-def test_a_stateful_rnn_is_refused(path):
-    steps = [keras.Input((4, 3), batch_size=2), layers.GRU(2, stateful=True, name="memory")]
-    with pytest.raises(ExportError, match="'memory' carries state"):
-        to_onnx(keras.Sequential(steps), path)
-
-
 def test_an_unsupported_op_names_its_layer(path):
     inner = keras.Sequential([layers.Lambda(tf.math.digamma, name="odd")], name="inner")
     with pytest.raises(ExportError, match="op Digamma in the layer 'inner/odd'"):

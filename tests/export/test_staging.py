@@ -39,7 +39,9 @@ def test_large_weights_go_beside_the_file_and_are_replaced_with_it(dtype, path):
     seen = set()
     for model in (dense(), dense()):
         to_onnx(model, path, normal(64, 40), dtype=dtype)
-        assert len(listing(path.parent)) == 2 and path.stat().st_size < 6400
+        assert len(listing(path.parent)) == 2
+        inside = onnx.load(path, load_external_data=False).graph.initializer
+        assert max(len(tensor.raw_data) for tensor in inside) < 40 * 40
         np.testing.assert_allclose(run(path, X), model(X), atol=1e-5 if dtype == "float32" else 0.2)
         assert verify(model, path, normal(64, 40), dtype=dtype).passed
         seen.update(listing(path.parent))
@@ -240,12 +242,12 @@ def test_the_staging_keeps_to_the_rules_of_windows(dtype, path, monkeypatch):
     """Nothing that moves is mapped or open, and no folder has the mode that means owner only."""
     commit, seen = staging._commit, []
 
-    def watched(stage, target):
+    def watched(stage, *others):
         held = [os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir()]
         held += Path("/proc/self/maps").read_text().splitlines()
         seen.append([entry for entry in held if stage.name in entry and "lock" not in entry])
         assert stage.stat().st_mode & 0o777 != 0o700 and not stage.stat().st_mode & 0o011
-        commit(stage, target)
+        commit(stage, *others)
 
     monkeypatch.setattr(staging, "_commit", watched)
     to_onnx(dense(), path, normal(64, 40), dtype=dtype)

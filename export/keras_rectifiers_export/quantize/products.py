@@ -98,9 +98,8 @@ def _factors(peaks: np.ndarray, kernels: list[np.ndarray], may_spare: bool) -> n
     channel's inputs and weights, whatever its unit (Xiao et al. 2023). The few channels that are
     large in both get 0, and stay in float32 (Dettmers et al. 2022).
     """
-    magnitudes = (np.abs(kernel) for kernel in kernels)
-    shares = [(x / (x.max(axis=0) + 1e-30)).max(axis=1) for x in magnitudes]
-    sizes = np.max(shares, axis=0).astype(float) + 1e-9
+    sizes = np.max([_largest_shares(peaks, kernel) for kernel in kernels], axis=0).astype(float)
+    sizes += 1e-9 * np.median(sizes) + 1e-30
     effects = peaks * sizes
     if not effects.any():
         return np.ones(len(peaks), "float32")
@@ -111,6 +110,13 @@ def _factors(peaks: np.ndarray, kernels: list[np.ndarray], may_spare: bool) -> n
     if may_spare and effects.max() > _OUTLIER * usual:
         factors[np.argsort(-effects, kind="stable")[: min(len(peaks) // 16, _MOST_OUTLIERS)]] = 0
     return factors.astype("float32")
+
+
+def _largest_shares(peaks: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    """Each row's largest weight, against the usual term of that weight's column."""
+    weights = np.abs(kernel)
+    usual = np.square(np.sqrt(peaks) @ np.sqrt(weights) / len(peaks))  # Roots tame the outliers.
+    return (weights / np.where(usual > 0, usual, np.inf)).max(axis=1)
 
 
 def _rounded(kernel: np.ndarray, factors: np.ndarray, most: int) -> Rounded:
