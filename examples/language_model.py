@@ -1,4 +1,4 @@
-"""Try ReLU in a pretrained language model: sparsity and loss before and after, then export.
+"""Try ReLU in a pretrained language model: sparsity and loss before and after.
 
 The model is Hugging Face's SmolLM2-135M-Instruct: a download of 270 MB. It needs the `hub` extra.
 """
@@ -14,7 +14,6 @@ import keras_hub
 import numpy as np
 
 import keras_rectifiers as kr
-from keras_rectifiers_export import to_onnx
 
 PRESET = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
@@ -57,7 +56,5 @@ with tempfile.TemporaryDirectory() as folder:
     del model, swapped
     gc.collect()
     reloaded = keras.saving.load_model(Path(folder, "relu.keras"))
-print(f"Loss after saving and loading: {loss(reloaded):.3f}\n")
-
-print(to_onnx(reloaded, "smollm_relu.onnx", sample=inputs))
+print(f"Loss after saving and loading: {loss(reloaded):.3f}")
 print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")

@@ -205,7 +205,6 @@ def tables():
     groups = defaultdict(list)
     for name, row in ROWS.items():
         groups[row.group].append(name)
-    others = {" ".join(groups.pop(REFUSED)): REFUSED} | NO_ROW
 
     def listed(names):
         return ", ".join(f"`{name}`" for name in sorted(names))
@@ -213,7 +212,7 @@ def tables():
     lines = ["| Kind | Layers that export |", "|---|---|"]
     lines += [f"| {group} | {listed(names)} |" for group, names in groups.items()]
     lines += ["", "| The rest | Why |", "|---|---|"]
-    lines += [f"| {listed(names.split())} | {why} |" for names, why in others.items()]
+    lines += [f"| {listed(names.split())} | {why} |" for names, why in NO_ROW.items()]
     return "\n".join(lines) + "\n"
 
 

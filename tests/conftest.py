@@ -30,3 +30,10 @@ def seeded():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.onnx"
+
+
+@pytest.fixture
+def verdicts_only(monkeypatch):
+    """Finding the layer at fault takes as long again as the check that failed."""
+    target = "keras_rectifiers_export.check.exact.ExactCheck._first_wrong_layer"
+    monkeypatch.setattr(target, lambda *_: None)

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from exporting import assert_agrees, export
+from exporting import assert_agrees, export, ops_in
 from keras_rectifiers_export import to_onnx, verify
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ def untrained(name):
 @pytest.mark.parametrize(
     ("name", "most_transposes"),
     # ConvNeXt normalizes over channels-last in every block.
-    [("MobileNetV3Small", 1), ("EfficientNetB0", 1), ("ResNet50", 1), ("ConvNeXtTiny", 44)],
+    [("MobileNetV3Small", 1), ("ResNet50", 1), ("ConvNeXtTiny", 44)],
 )
 def test_an_application(name, most_transposes, path):
     model = untrained(name)
@@ -33,10 +33,13 @@ def test_an_application(name, most_transposes, path):
     assert not {"Where", "Erf"} & set(found)
 
 
+@pytest.mark.usefixtures("verdicts_only")
 def test_a_network_that_is_unstable_on_generated_inputs(path):
     keras.utils.set_random_seed(101)
     model = untrained("EfficientNetB0")
     assert to_onnx(model, path).passed
+    found = ops_in(path)
+    assert found["Transpose"] <= 1 and not {"Where", "Erf"} & set(found)
     assert_agrees(path, model, IMAGES, atol=1e-3)
     kernel = model.get_layer("block2a_dwconv").kernel
     kernel.assign(1.01 * kernel)

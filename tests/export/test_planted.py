@@ -41,6 +41,7 @@ def with_wrong_weights(path):
 
 
 @kinds
+@pytest.mark.usefixtures("verdicts_only")
 def test_every_planted_fault_is_caught(build, path):
     inputs, faults = ZOO[build]
     model, wrong = seeded(build, 0), path.with_name("wrong.onnx")

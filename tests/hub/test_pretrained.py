@@ -7,12 +7,10 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import onnx
 import pytest
 
 import keras_rectifiers as kr
 from backends import run_python
-from exporting import ops_in
 
 pytestmark = pytest.mark.hub
 
@@ -36,8 +34,6 @@ def test_the_language_model_example(tmp_path):
     assert len(blocks) == 30 and all(float(a) == 0 and float(b) > 25 for a, b in blocks)
     before, after = re.search(r"Loss: ([\d.]+) with SiLU, ([\d.]+) with ReLU", output).groups()
     assert float(before) < 4 < float(after) and f"saving and loading: {after}" in output
-    found = ops_in(onnx.load(tmp_path / "smollm_relu.onnx"))
-    assert (found["Relu"], found["Sigmoid"], found["Einsum"]) == (30, 0, 0) and found.total() < 2000
 
 
 def test_the_photo_example(tmp_path):

@@ -3,15 +3,18 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 Z = 1.96  # For intervals that hold the truth 95 times in 100.
 MOST_MISSES = 0.01
 MOST_MISSES_IN_A_CLASS = 0.1
-# Two logits are nearly tied if they are this close, which is 55% against 45%, and within this
-# share of the spread of a row's logits. The second is for a model that is never sure.
-_TIE, _TIE_SHARE = 0.2, 0.1
+MOST_LOSS = 0.005
+# Two classes are nearly tied if their probabilities are this close, as 55% and 45% are. Their
+# logits must also be within this share of the best logit's usual lead over the average one, or
+# else all would be ties for a model that is never sure.
+_TIE = 0.1
 
 
 def wilson(share: float, count: float) -> tuple[float, float]:
@@ -28,12 +31,14 @@ class Agreement:
     Attributes:
         top1: The share of all decisions that are Keras's.
         misses: The share that differ, and not at a near tie.
+        loss: The accuracy that all changed decisions cost, going by Keras's own probabilities.
         trials: The number of independent decisions that the sample is worth.
         worst_class: The class with the largest share of such misses, and that share.
     """
 
     top1: float
     misses: float
+    loss: float
     trials: float
     worst_class: tuple[str, float]
 
@@ -48,14 +53,24 @@ class Agreement:
         return Z**2 * MOST_MISSES * (1 - MOST_MISSES) / room**2 / self.trials
 
 
+class _Flip(NamedTuple):
+    """The gaps are between Keras's scores for the two classes, and infinite if unknown."""
+
+    example: int
+    logit_gap: float
+    probability_gap: float
+    ours: str
+    theirs: str
+
+
 class Decisions:
     """A tally. A class is a label, or for yes-or-no outputs, one answer in one column."""
 
     def __init__(self) -> None:
         self._sizes: list[int] = []  # The number of decisions in each example.
         self._classes: Counter[str] = Counter()
-        self._flips: list[tuple[int, float, str, str]] = []  # Example, gap, Keras's, the file's.
-        self._variance = 0.0
+        self._flips: list[_Flip] = []
+        self._squared_leads = 0.0
 
     def add(
         self, ours: np.ndarray, theirs: np.ndarray, logits: np.ndarray | None, by_column: bool
@@ -63,11 +78,13 @@ class Decisions:
         """Keras's labels and the file's, by example. `logits` are Keras's, with one more axis."""
         if not ours.size:
             return
-        differ, gaps = ours != theirs, np.full(ours.shape, np.inf)
+        gaps = costs = np.full(ours.shape, np.inf)
         if logits is not None:
             chosen = np.clip(theirs.astype(int), 0, logits.shape[-1] - 1)[..., None]
-            gaps = logits.max(-1) - np.take_along_axis(logits, chosen, -1)[..., 0]
-            self._variance += float(np.nan_to_num(logits.var(-1), posinf=0).sum())
+            behind = logits.max(-1, keepdims=True) - logits
+            gaps = np.take_along_axis(behind, chosen, -1)[..., 0]
+            costs = -np.expm1(-gaps) / np.exp(-behind).sum(-1)
+            self._squared_leads += float(np.nan_to_num(behind.mean(-1) ** 2, posinf=0).sum())
         width = ours.shape[-1] if by_column and ours.ndim > 1 else 1
 
         def name(label: object, column: int) -> str:
@@ -76,29 +93,30 @@ class Decisions:
         for column, labels in enumerate(ours.reshape(-1, width).T):
             for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
                 self._classes[name(label, column)] += int(count)
-        for at in zip(*np.nonzero(differ), strict=True):
+        for at in zip(*np.nonzero(ours != theirs), strict=True):
             both = name(ours[at], at[-1]), name(theirs[at], at[-1])
-            self._flips.append((len(self._sizes) + at[0], float(gaps[at]), *both))
+            self._flips.append(_Flip(len(self._sizes) + at[0], gaps[at], costs[at], *both))
         self._sizes += [ours[:1].size] * len(ours)
 
     def result(self) -> Agreement | None:
         if not self._sizes:
             return None
         sizes, total = np.array(self._sizes), sum(self._sizes)
-        tie = min(_TIE, _TIE_SHARE * math.sqrt(self._variance / total))
-        clear = [flip for flip in self._flips if not flip[1] <= tie]
+        tie = _TIE * math.sqrt(self._squared_leads / total)
+        clear = [x for x in self._flips if not (x.logit_gap <= tie and x.probability_gap <= _TIE)]
+        loss = sum(x.probability_gap for x in self._flips if x.probability_gap <= 1) / total
         share = len(clear) / total
         # The decisions in one example, such as a picture's pixels, may all go wrong together.
-        by_example = np.bincount([flip[0] for flip in clear], minlength=len(sizes))
+        by_example = np.bincount([flip.example for flip in clear], minlength=len(sizes))
         variance = np.square(by_example - share * sizes).sum() / total**2
         trials = share * (1 - share) / variance if variance else 0
         trials = float(np.clip(trials, len(sizes), total))
         # A class's rows are those that either side gives it. One miss alone proves nothing.
-        lost, gained = Counter(flip[2] for flip in clear), Counter(flip[3] for flip in clear)
+        lost, gained = Counter(flip.ours for flip in clear), Counter(flip.theirs for flip in clear)
         shares = {
             label: count / (self._classes[label] + gained[label])
             for label, count in (lost + gained).items()
             if count > 1
         }
         worst = max(shares.items(), key=lambda item: item[1], default=("", 0.0))
-        return Agreement(1 - len(self._flips) / total, share, trials, worst)
+        return Agreement(1 - len(self._flips) / total, share, float(loss), trials, worst)

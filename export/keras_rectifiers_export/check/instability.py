@@ -18,13 +18,14 @@ from .policy import Policy
 
 _UNSTABLE = 0.01  # Ten thousand times what one op's rounding does.
 _PROBES = 256  # Values kept of each layer's output, for each example.
+_MANY = 16  # Values for each example, from which a layer alone can show that it is unstable.
 _RUNS = 4
 
 
 def largest_moves(case: Case, tensors: Collection[Tensor]) -> dict[Tensor, np.ndarray]:
     """For each example, the most that the noise moved any value of a tensor, or 0 if it is stable.
 
-    Most values of an earlier layer have to move too, which one borderline value can't bring about.
+    Most values of a layer up to it have to move, which one borderline value can't bring about.
     """
     layers = set(case.trace.taps.values())
     exact: dict[Tensor, np.ndarray] = {}
@@ -44,11 +45,14 @@ def largest_moves(case: Case, tensors: Collection[Tensor]) -> dict[Tensor, np.nd
         if (before := exact.setdefault(tensor, y)).shape != y.shape:
             return
         moved, sizes = np.abs(y - before), np.abs(before)
+        is_upset = np.mean(moved > _UNSTABLE * sizes, axis=1) > 0.5
         if tensor in moves:
             most = moved.max(axis=1)
-            counts = upset & (most > _UNSTABLE * sizes.max(axis=1))
+            counts = (upset | (is_upset & (y.shape[1] >= _MANY))) & (
+                most > _UNSTABLE * sizes.max(axis=1)
+            )
             moves[tensor] = np.maximum(moves[tensor], most * counts)
-        upset[:] |= np.mean(moved > _UNSTABLE * sizes, axis=1) > 0.5
+        upset[:] |= is_upset
 
     replay(case.trace.graph, case.inputs, watch=watch)
     # At the model's own precision, whatever the file's.

@@ -14,7 +14,7 @@ from ..report import Report
 from . import compare
 from .cases import Case
 from .columns import Columns
-from .decisions import MOST_MISSES, MOST_MISSES_IN_A_CLASS, Agreement, Decisions
+from .decisions import MOST_LOSS, MOST_MISSES, MOST_MISSES_IN_A_CLASS, Agreement, Decisions
 from .meanings import Form, Meaning, meaning_of, ranked_for
 
 _QUANTITY = 0.05  # For each column of a regression. R² then falls by 0.0025 at most.
@@ -162,6 +162,8 @@ class _Tally:
         what = f"of the decisions of {self.name!r} differ from Keras's, near ties aside"
         growth = agreement.growth_needed if self.meaning.is_certain else 0
         yield _share(misses, MOST_MISSES, f"{misses:.1%} {what}")._replace(growth_needed=growth)
+        cost = f"The changed decisions of {self.name!r} cost {agreement.loss:.1%} of accuracy"
+        yield _share(agreement.loss, MOST_LOSS, cost)
         yield _share(share, MOST_MISSES_IN_A_CLASS, f"For the class {label}, {share:.1%} {what}")
 
     def _divergence(self, report: Report) -> Limit:

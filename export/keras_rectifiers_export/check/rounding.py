@@ -69,7 +69,8 @@ class NoisyRun:
 
     def __call__(self, watch: Watch) -> None:
         inputs = list(map(self._narrowed, self._case.inputs))
-        with contextlib.suppress(Rejected):  # The noise may push an index out of its table.
+        # The noise may push an index out of its table.
+        with contextlib.suppress(Rejected), np.errstate(all="ignore"):
             replay(self._case.trace.graph, inputs, self._step, watch, most_turns(inputs))
 
     def _draw(self, like: TfTensor, size: float) -> Any:
@@ -91,10 +92,10 @@ class NoisyRun:
                 shape=np.zeros(0, "int32"), dtype=tf.float32, seed=1, seed2=start + 1
             )
             return tf.cast(noise * tf.sign(turn - 0.5), like.dtype)
-        return tf.cast(noise, like.dtype)
+        return noise.astype(like.dtype.as_numpy_dtype)
 
     def _scaled(self, x: TfTensor, size: float) -> Any:
-        return x * (self._draw(x, size) + 1)
+        return tf.convert_to_tensor(_quick(x) * (self._draw(x, size) + 1), x.dtype)
 
     def _narrowed(self, x: np.ndarray) -> np.ndarray:
         """A file of a coarser type than the model's rounds its inputs too."""
@@ -145,7 +146,9 @@ class NoisyRun:
         if y.dtype.is_complex:
             return moved
         if op.type in ("Add", "AddV2", "BiasAdd", "Sub"):  # A file may add in another order.
-            moved += tf.where(tf.math.is_inf(x), tf.zeros((), x.dtype), x) * self._draw(y, size / 4)
+            terms, where = _quick(x), np.where if tf.executing_eagerly() else tf.where
+            finite = where(abs(terms) == math.inf, np.zeros((), x.dtype.as_numpy_dtype), terms)
+            moved = tf.convert_to_tensor(_quick(moved) + finite * self._draw(y, size / 4), y.dtype)
         return _unless_whole(y, moved)
 
     def _function(self, op: TfOp, x: TfTensor, y: TfTensor, size: float) -> Any:
@@ -183,6 +186,11 @@ def _waits_on_values(op: TfOp) -> bool:
     return any(not x.dtype.is_integer for x in condition.read_tensors() & set(condition.inputs))
 
 
+def _quick(x: TfTensor) -> Any:
+    """NumPy's arithmetic has a small part of the overhead of TensorFlow's."""
+    return np.asarray(x) if tf.executing_eagerly() else x
+
+
 def _shaped(value: Any, tensor: Tensor) -> Any:
     """In a long loop, only the record knows a tensor's shape."""
     return value if tf.executing_eagerly() else tf.ensure_shape(value, tensor.shape)
@@ -196,9 +204,8 @@ def _unless_whole(y: TfTensor, moved: TfTensor) -> TfTensor:
 
 def _is_whole(x: TfTensor) -> Any:
     """Ids, masks and counts are exact."""
-    if tf.executing_eagerly() and x.shape.num_elements() > 2**12:
-        start = tf.reshape(x, [-1])[: 2**10]
-        if not (found := _is_whole(start)):
-            return found
     limit = min(2.0**24, float(x.dtype.max))
-    return tf.reduce_all(tf.equal(x, tf.floor(x)) & (tf.abs(x) < limit))
+    if not tf.executing_eagerly():
+        return tf.reduce_all(tf.equal(x, tf.floor(x)) & (tf.abs(x) < limit))
+    flat = np.ravel(x)  # Its start mostly settles the matter.
+    return all(((a == np.floor(a)) & (abs(a) < limit)).all() for a in (flat[: 2**10], flat))

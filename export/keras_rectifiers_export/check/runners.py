@@ -106,6 +106,8 @@ class OnnxFile:
         self.has_float16 = bool(sizes["float16"]) or onnx.TensorProto.FLOAT16 in casts
         sizes.update(_type_name(x.type.tensor_type.elem_type) for x in model.graph.output)
         self.dtype = _main_type(sizes)
+        if {"MatMulInteger", "QuantizeLinear"} & {node.op_type for node in model.graph.node}:
+            self.dtype = "int8"  # However many of its layers stay in float32.
 
     def session_for(self, model: onnx.ModelProto | None) -> Any:
         """A session for the file, or for a copy of its graph, in which float16 really is that."""
