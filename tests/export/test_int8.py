@@ -110,6 +110,15 @@ def test_a_row_does_not_depend_on_its_batch(opset, path):
     assert error(together[2:], model.predict(batch[2:], verbose=0)) < 0.1
 
 
+def test_channels_of_other_sizes_between_convolutions(path):
+    steps = [layers.Conv2D(8, 3, activation="relu"), layers.MaxPooling2D(), layers.Conv2D(3, 1)]
+    model, x, units = chain((6, 6, 3), *steps), normal(200, 6, 6, 3), np.logspace(0, 2, 8)
+    steps[0].kernel.assign(steps[0].kernel * units)
+    steps[2].kernel.assign(steps[2].kernel / units[:, None])
+    assert to_onnx(model, path, x, dtype="int8", rtol=0.1).float32_layers == []
+    assert error(run(path, x), model.predict(x, verbose=0)) < 0.1
+
+
 def swapped(path, model, x, change):
     """The verdict on a file that gives `change` of what the model does."""
     to_onnx(keras.Model(model.inputs[0], Step(change)(model.outputs[0])), path)

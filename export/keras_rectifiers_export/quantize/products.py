@@ -77,7 +77,7 @@ class Plan:
         for team in filter(None, teams.values()):
             kernels = {stored[node]: _kernel(node) for node in team}
             peaks = np.max([seen[str(node.name)].peak for node in team], axis=0)
-            factors = _factors(peaks, list(kernels.values()), tables.isdisjoint(kernels))
+            factors = channel_factors(peaks, list(kernels.values()), tables.isdisjoint(kernels))
             shared |= {x: _rounded(kernel, factors, WEIGHT_STEPS) for x, kernel in kernels.items()}
             for node in team:
                 whole, steps, *_ = shared[stored[node]]
@@ -91,7 +91,7 @@ class Plan:
         self.rounded = {str(node.name): shared[weights] for node, weights in stored.items()}
 
 
-def _factors(peaks: np.ndarray, kernels: list[np.ndarray], may_spare: bool) -> np.ndarray:
+def channel_factors(peaks: np.ndarray, kernels: list[np.ndarray], may_spare: bool) -> np.ndarray:
     """What to multiply each input channel by, and divide its weights by.
 
     One channel with large values would leave no steps for the others. The factors even out each

@@ -20,7 +20,7 @@ from ..inputs.samples import Sample
 from ..inputs.subject import Subject
 from ..report import Report
 from ..write import onnx_file
-from . import calibration, convolutions, products, sensitivity
+from . import calibration, convolutions, equalization, products, sensitivity
 from .bias_correction import correct_biases
 from .calibration import Feed
 from .nodes import Nodes
@@ -115,7 +115,8 @@ def quantize(
     pairing = Pairing(reference, original, channels_first)
     feeds = [pairing.feed(inputs) for group in known.groups for inputs in reference.batches(group)]
     probes = calibration.probes(feeds, pairing.can_cut_batches)
-    quantizer = _Quantizer(original, layer_of, feeds, probes)
+    even = equalization.equalized(original, probes)
+    quantizer = _Quantizer(even, layer_of, feeds, probes)
 
     def attempt(spared: Sequence[str]) -> Verdict:
         quantizer.write(target, spared)
@@ -125,7 +126,7 @@ def quantize(
     spared: list[str] = []
     report, _, excess = attempt(spared)
     if excess > 1:
-        harm = sensitivity.harm(original, quantizer.layer_of, quantizer.plan, probes[0])
+        harm = sensitivity.harm(even, quantizer.layer_of, quantizer.plan, probes[0])
         spared, (report, _, excess) = _fewest_spared(harm, quantizer.weighted, excess, attempt)
     report.dtype, report.float32_layers = "int8", spared
     kind = "static for the convolutions" if quantizer.has_fixed_ranges else "dynamic"

@@ -19,7 +19,8 @@ _PAGE = 2**16  # A runtime can map weights that start on a page into memory.
 
 def save(model: ir.Model, path: Path, metadata: Mapping[str, str]) -> None:
     model.producer_name, model.producer_version = PRODUCER, version()
-    model.metadata_props.update({k: v for k, v in metadata.items() if k != seal.KEY})
+    model.metadata_props.update(metadata)
+    model.metadata_props.pop(seal.KEY, None)  # That of the file which it was read from.
     weights = {v: v.const_value for v in model.graph.initializers.values() if v.const_value}
     if sum(tensor.nbytes for tensor in weights.values()) > LARGEST_INLINE:
         numeric = {v: t for v, t in weights.items() if t.dtype != ir.DataType.STRING}
