@@ -84,8 +84,7 @@ def _notes_on(subject: Subject) -> list[str]:
         )
     elif preprocessor is not None:
         notes.append(
-            f"The file starts after the preprocessor {preprocessor.name!r}: feed it what that "
-            "returns."
+            f"The file starts after the preprocessor {preprocessor.name!r}, at what that returns."
         )
     if subject.sample and subject.sample.note:
         notes.append(subject.sample.note)

@@ -138,6 +138,8 @@ def _bucket(op: Builder, node: TfOp, x: Value) -> Value:
         raise NotImplementedError("it hashes text")
     op.require_opset(18)
     numbers = operands(cast)[0]
+    if numbers.dtype == ir.DataType.UINT64:
+        raise NotImplementedError("it hashes uint64, which int64 can't hold")
     text = _Digits(op, op.reshape(op.cast(numbers, "int64"), -1))
     key = node.attrs.get("key")
     hashed = _sip_hash(op, text, key) if key else _fingerprint(op, text)
