@@ -9,9 +9,8 @@ import numpy as np
 from ..report import Report
 from .cases import Case
 from .compare import Difference
-from .policy import is_float
+from .policy import VISIBLE, is_float
 
-_VISIBLE = 0.01  # Of an output's largest value.
 _RARE = 0.05  # Up to this share of the answers, such errors are near ties and no instability.
 
 
@@ -26,7 +25,7 @@ class Excuses:
     def add(self, name: str, case: Case, difference: Difference, scale: float) -> None:
         places, answers = difference.excused_places, math.prod(difference.shape)
         if is_float(difference.expected):
-            places = places[difference.excused_errors > _VISIBLE * scale]
+            places = places[difference.excused_errors > VISIBLE * scale]
             if difference.shape[:1] == (case.rows,) and answers:
                 places, answers = np.unique(places // (answers // case.rows)), case.rows
         if case.is_ordinary:

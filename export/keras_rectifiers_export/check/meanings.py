@@ -39,7 +39,7 @@ def meaning_of(case: Case, index: int, objective: str | None) -> Meaning:
     if not is_float(y):
         return Meaning(Form.LABELS)
     has_classes = y.ndim > 1 and y.shape[-1] > 1
-    if has_classes and y.size and y.min() >= 0 and np.allclose(y.sum(-1), 1, atol=1e-3):
+    if has_classes and y.size and are_probabilities(y):
         return Meaning(Form.PROBABILITIES)
     if objective == "numbers":
         return Meaning(Form.QUANTITIES)
@@ -54,6 +54,10 @@ def meaning_of(case: Case, index: int, objective: str | None) -> Meaning:
     if has_classes and kind in _LINEAR and (objective == "classes" or y.ndim == 2):
         return Meaning(Form.LOGITS, bool(objective))
     return Meaning(Form.NUMBERS)
+
+
+def are_probabilities(y: np.ndarray) -> bool:
+    return bool(y.min(initial=0) >= 0 and np.allclose(y.sum(-1), 1, atol=1e-3))
 
 
 def ranked_for(case: Case, index: int) -> Tensor | None:

@@ -20,6 +20,7 @@ LIMITS = {
     "float16": Limits(4e-3, 1e-3, 5e-4),
     "bfloat16": Limits(3e-2, 8e-3, 4e-3),
 }
+VISIBLE = 0.01  # An error of this share of an output's largest value.
 
 
 @dataclass(frozen=True)

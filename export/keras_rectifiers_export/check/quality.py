@@ -15,7 +15,7 @@ from . import compare
 from .cases import Case
 from .columns import Columns
 from .decisions import MOST_LOSS, MOST_MISSES, MOST_MISSES_IN_A_CLASS, Agreement, Decisions
-from .meanings import Form, Meaning, meaning_of, ranked_for
+from .meanings import Form, Meaning, are_probabilities, meaning_of, ranked_for
 
 _QUANTITY = 0.05  # For each column of a regression. R² then falls by 0.0025 at most.
 _VECTOR = 0.15  # For an embedding or class scores as a whole. The cosine stays above 0.988.
@@ -115,8 +115,8 @@ class _Tally:
         replay(case.trace.graph, case.inputs, watch=watch)
         if not found or found[0].shape[:-1] != labels.shape:
             return None
-        are_shares = found[0].min(initial=0) >= 0 and np.allclose(found[0].sum(-1), 1, atol=1e-3)
-        return _logits(found[0], Form.PROBABILITIES if are_shares else Form.LOGITS)
+        form = Form.PROBABILITIES if are_probabilities(found[0]) else Form.LOGITS
+        return _logits(found[0], form)
 
     def conclude(self, rtol: float | None, report: Report) -> Iterator[Limit]:
         (form, is_certain), name = self.meaning, self.name

@@ -10,9 +10,7 @@ from ..capture.record import Graph, Tensor, TfOp
 from ..capture.replay import replay
 from . import rounding
 from .cases import Case
-from .policy import Policy
-
-_VISIBLE = 0.01  # Of an output's largest value.
+from .policy import VISIBLE, Policy
 
 
 def _ranks(op: TfOp) -> bool:
@@ -44,7 +42,7 @@ def reordered_rows(case: Case, policy: Policy) -> np.ndarray:
         if before.shape != after.shape:
             rows[:] = True
             return
-        least = _VISIBLE * np.abs(before).max(initial=0) if tensor.dtype.is_floating else 0
+        least = VISIBLE * np.abs(before).max(initial=0) if tensor.dtype.is_floating else 0
         moved = np.abs(after.astype(float) - before) > least
         is_by_row = moved.shape[:1] == rows.shape
         rows[:] |= moved.any(axis=tuple(range(1, moved.ndim)) if is_by_row else None)

@@ -76,6 +76,12 @@ def bodies(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in attributes if a.type == ir.AttributeType.GRAPH]
 
 
+def reads(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and whatever its bodies read."""
+    inner = [value for body in bodies(node) for step in body for value in reads(step)]
+    return operands(node) + inner
+
+
 def permutation(node: ir.Node) -> list[int]:
     return list(node.attributes.get_ints("perm") or [])
 

@@ -11,7 +11,7 @@ from .. import layer_map
 from ..graph import edit, marks, shapes
 from ..graph.annotations import graph_info, node_info
 from ..graph.builder import Builder
-from ..graph.values import bodies, constant, dims, made_by, operands
+from ..graph.values import bodies, constant, dims, made_by, operands, reads
 from ..report import TensorInfo
 from .equal_sizes import enforce_equal_sizes
 
@@ -95,12 +95,6 @@ def _drop_output_copies(graph: ir.Graph) -> None:
             edit.prune(y)
 
 
-def _reads(node: ir.Node) -> list[ir.Value]:
-    """The node's inputs, and whatever its bodies read."""
-    inner = [value for body in bodies(node) for step in body for value in _reads(step)]
-    return operands(node) + inner
-
-
 def _sort(graph: ir.Graph) -> None:
     """Depth first from the outputs, so that the order depends on nothing but the graph."""
     for node in graph:
@@ -115,7 +109,7 @@ def _sort(graph: ir.Graph) -> None:
         if ready:
             order[top] = None
         else:
-            stack += [(top, True), *((v.producer(), False) for v in reversed(_reads(top)))]
+            stack += [(top, True), *((v.producer(), False) for v in reversed(reads(top)))]
     graph.extend(order)
 
 

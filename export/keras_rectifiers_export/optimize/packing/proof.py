@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ...graph.builder import END
 from ...graph.nan import is_partial, may_hold_nan
 from ...graph.passes import Run
-from ...graph.values import bodies, constant, dims, operands, rank
+from ...graph.values import constant, dims, operands, rank, reads
 from ..axis_flow import input_axes
 from ..slice_pushdown import slice_read
 from . import masks
@@ -225,14 +225,9 @@ def _after(graph: ir.Graph, proof: Proof) -> set[ir.Value]:
     """The values that are computed from what is cut."""
     found: set[ir.Value] = set()
     for node in graph:
-        inner = [x for step in (node, *_inside(node)) for x in operands(step)]
-        if node in proof.cut or not found.isdisjoint(inner):
+        if node in proof.cut or not found.isdisjoint(reads(node)):
             found.update(node.outputs)
     return found
-
-
-def _inside(node: ir.Node) -> list[ir.Node]:
-    return [step for body in bodies(node) for step in body.all_nodes()]
 
 
 def _is_known_beforehand(sequence: Sequence, later: set[ir.Value]) -> bool:
