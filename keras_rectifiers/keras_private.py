@@ -146,3 +146,17 @@ def keras2_inputs(model: Any) -> Any:
 
 def keras2_policy_setter(layer: Any) -> Callable[[Any], None]:
     return layer._set_dtype_policy
+
+
+@contextlib.contextmanager
+def with_states(rnn: Layer, states: Any) -> Iterator[None]:
+    """Inside the block, a stateful layer of Keras 3 or 2 has these states, of any batch size."""
+    wanted = {"states": states, "_states": states}
+    wanted |= dict.fromkeys(("_expected_batch_size", "input_spec", "_input_spec"))
+    held: Any = vars(rnn)  # Setting an attribute would make Keras track the new variables.
+    before = {key: held[key] for key in wanted if key in held}
+    held.update({key: wanted[key] for key in before})
+    try:
+        yield
+    finally:
+        held.update(before)

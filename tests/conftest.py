@@ -35,5 +35,5 @@ def path(tmp_path):
 @pytest.fixture
 def verdicts_only(monkeypatch):
     """Finding the layer at fault takes as long again as the check that failed."""
-    target = "keras_rectifiers_export.check.exact.ExactCheck._first_wrong_layer"
+    target = "keras_rectifiers_export.check.layers.first_wrong"
     monkeypatch.setattr(target, lambda *_: None)

@@ -21,6 +21,8 @@ RULES = {
     for room, may in re.findall(r"^\| `(\w+)/` \|.*\|(.*)\|$", PAGE, re.MULTILINE)
 }
 FOLDER = ROOT / "export" / EXPORTER
+# These run the rooms. The other modules at the top are for any room to use.
+STAGES = {"__init__", "__main__", "api", "checkpoint", "cli", "job", "onnx_export", "text_task"}
 ROOMS = sorted(path.parent.name for path in FOLDER.glob("*/__init__.py"))
 
 
@@ -43,7 +45,7 @@ def imports_in(*paths):
 
 @pytest.mark.parametrize("room", ROOMS)
 def test_a_room_imports_only_what_the_page_allows(room):
-    shared = ["aliases", "errors", "findings", "layer_map", "options", "progress", "report"]
+    shared = [file.stem for file in FOLDER.glob("*.py") if file.stem not in STAGES]
     allowed = tuple(f"{EXPORTER}.{name}." for name in (room, *RULES[room], *shared))
     ours = [name for name in imports_in(FOLDER / room) if name.startswith(EXPORTER)]
     assert [name for name in ours if not f"{name}.".startswith(allowed)] == []

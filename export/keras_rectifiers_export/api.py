@@ -4,18 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from . import options, text_task
 from . import progress as progress_display
 from .aliases import Model
-from .check import Policy, Reference, check, reference_for, runners
+from .check import Policy, Verdict, check, runners
 from .errors import ExportError, UsageError
-from .findings import Finding
-from .inputs.cached import CachedSubject, sizes_for
-from .inputs.sizes import InputSizes
-from .inputs.subject import Subject
+from .job import Job
 from .lower.conversions import Conversions
-from .onnx_export import ChannelsFirst, OnnxExport, moved_names
-from .options import DEFAULT_OPSET
+from .onnx_export import OnnxExport
+from .options import DEFAULT_OPSET, ChannelsFirst, Request
 from .quantize import search
 from .report import Report
 from .write import companion, saved_model
@@ -72,47 +68,33 @@ def to_onnx(
     Raises:
         ExportError: The model can't be exported, or the file failed. `path` is untouched.
     """
-    options.require_valid(
-        opset, optimize_for, dtype, metadata, conversions, rtol, atol, random, cache
+    request = Request(
+        opset, optimize_for, dtype, channels_first, metadata, conversions, random, cache, rtol, atol
     )
     runners.require_opset(int(opset))
-    subject = Subject.of(model, sample, input_signature, dtype == "int8", random)
-    policy, text = Policy(dtype, rtol, atol), None
-    if text_task.takes_text(subject):
-        subject, text = text_task.parted(subject, cache)
-    subject = CachedSubject.around(subject) if cache else subject
-    if dtype == "int8":
-        search.require_a_sample(subject)
-    tokenizer = text.json.encode() if text else None
-    metadata = {**(metadata or {}), **companion.metadata_for(tokenizer)}
+    job = Job(model, sample, input_signature, request, parts_text=True)
+    if request.is_int8:
+        search.require_a_sample(job.subject)
     with (
         progress_display.stages(progress) as begin,
-        staged(path, folder=False, tokenizer=tokenizer) as (new, notes),
+        staged(path, folder=False, tokenizer=job.tokenizer) as (new, notes),
     ):
         begin("converting to ONNX")
-        export = OnnxExport(subject, int(opset), optimize_for, dtype, metadata, conversions or {})
+        export = OnnxExport(job)
         begin("running Keras on the test inputs")
-        reference = reference_for(export.sizes)
-        moved = moved_names(channels_first, reference)
-        exact = new.with_name("float32.onnx") if dtype == "int8" else new
-        exact_policy = Policy("float32") if dtype == "int8" else policy
-        report, finding, _ = export.write_checked(exact, reference, exact_policy, moved, begin)
-        _require_pass(report, finding, path, _advice(exact_policy, export.advice_on(finding)))
-        if dtype == "int8":
+        reference, policy = job.reference(), Policy.of(request)
+        exact = new.with_name("float32.onnx") if request.is_int8 else new
+        exact_policy = Policy("float32") if request.is_int8 else policy
+        verdict = export.write_checked(exact, reference, exact_policy, begin)
+        report = _passed(verdict, path, _advice(exact_policy, export.advice_on(verdict.finding)))
+        if request.is_int8:
             begin("quantizing")
-            checked = report
-            report = search.quantize(reference, exact, new, policy, moved, export.layer_of)
-            for field in ("layers_checked", "rewrites", "declined_rewrites", "onnxruntime"):
-                setattr(report, field, getattr(checked, field))
-            report.inconclusive |= checked.inconclusive
-            report.notes = list(dict.fromkeys(checked.notes + report.notes))
-            _require_pass(report, None, path, "")
-    if text:
-        report.tokenizer, report.tokenizer_fields = (
-            str(companion.path_for(path_of(path))),
-            text.fields,
-        )
-        report.notes += text.notes
+            verdict = search.quantize(reference, report, exact, new, policy, export.layer_of)
+            report = _passed(verdict, path, 'Raise rtol, or leave out dtype="int8".')
+    if job.text:
+        report.tokenizer = str(companion.path_for(path_of(path)))
+        report.tokenizer_fields = job.text.fields
+        report.notes += job.text.notes
     report.notes = notes + report.notes
     return report
 
@@ -131,19 +113,18 @@ def to_saved_model(
 
     The arguments and errors are those of `to_onnx`.
     """
-    options.require_valid(rtol=rtol, atol=atol)
-    subject, policy = Subject.of(model, sample, input_signature), Policy(None, rtol, atol)
+    request = Request(rtol=rtol, atol=atol)
+    job, policy = Job(model, sample, input_signature, request, parts_text=False), Policy.of(request)
     with progress_display.stages(progress) as begin, staged(path, folder=True) as (new, notes):
         begin("tracing the model")
-        trace = subject.traces.for_any_size()
+        trace = job.subject.traces.for_any_size()
         saved_model.require_portable(trace)
         begin("running Keras on the test inputs")
-        reference = Reference(InputSizes(subject))
+        reference = job.reference()
         begin("writing the SavedModel")
-        saved_model.save(subject, trace, new)
+        saved_model.save(job.subject, trace, new)
         begin("checking the SavedModel")
-        report, finding, _ = check(reference, new, policy)
-        _require_pass(report, finding, path, _advice(policy, ""))
+        report = _passed(check(reference, new, policy), path, _advice(policy, ""))
     report.notes = notes + report.notes
     return report
 
@@ -167,24 +148,25 @@ def verify(
     The arguments are those of `to_onnx`. The file is held to the model's own precision, or to
     that of `dtype`, which may also be "bfloat16". Raises `UsageError` if it can't be read at all.
     """
-    options.require_valid(
-        dtype=dtype, dtypes=options.CHECKED_DTYPES, rtol=rtol, atol=atol, random=random, cache=cache
+    request = Request(
+        dtype=dtype,
+        channels_first=channels_first,
+        random=random,
+        cache=cache,
+        rtol=rtol,
+        atol=atol,
+        writes=False,
     )
-    subject = Subject.of(model, sample, input_signature, dtype == "int8", random)
     tokenizer = companion.path_for(path_of(path))
-    text = None
-    if text_task.takes_text(subject) and tokenizer.is_file():
-        subject, text = text_task.parted(subject, cache)
-    subject = CachedSubject.around(subject) if cache else subject
-    if dtype == "int8" and subject.sample is None:
+    job = Job(model, sample, input_signature, request, parts_text=tokenizer.is_file())
+    if request.is_int8 and job.subject.sample is None:
         raise UsageError('dtype="int8" needs a sample of real inputs to judge the file on.')
     with progress_display.stages(progress) as begin:
         begin("running Keras on the test inputs")
-        reference = reference_for(sizes_for(subject))
+        reference = job.reference()
         begin("checking the file")
-        moved = moved_names(channels_first, reference)
-        report = check(reference, path_of(path), Policy(dtype, rtol, atol), moved).report
-    if text and tokenizer.read_bytes() != text.json.encode():
+        report = check(reference, path_of(path), Policy.of(request)).report
+    if job.tokenizer and tokenizer.read_bytes() != job.tokenizer:
         report.failures.append(f"{tokenizer} isn't the tokenizer that the model's export writes.")
     return report
 
@@ -198,12 +180,12 @@ def _advice(policy: Policy, otherwise: str) -> str:
     return otherwise
 
 
-def _require_pass(report: Report, finding: Finding | None, path: StrPath, advice: str) -> None:
+def _passed(verdict: Verdict, path: StrPath, advice: str) -> Report:
+    """The report of a file that is to go to `path`. Raises `ExportError` if it failed."""
+    report = verdict.report
     report.path = os.fsdecode(path)
-    if finding is not None:
-        report.failures = [finding.with_advice(advice)]
-    if not report.passed:
-        reasons = " ".join(report.failures)
-        raise ExportError(
-            f"The export failed its check, so {path} wasn't written. {reasons}", report
-        )
+    if verdict.finding is None:
+        return report
+    report.failures = [verdict.finding.with_advice(advice)]
+    message = f"The export failed its check, so {path} wasn't written. {report.failures[0]}"
+    raise ExportError(message, report)

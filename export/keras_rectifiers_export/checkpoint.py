@@ -12,10 +12,10 @@ import keras
 
 from keras_rectifiers import keras_private
 
-from . import options
 from .api import to_onnx
 from .capture.sources import require_tensorflow
 from .errors import UsageError, gist
+from .options import Request
 from .report import Report, printable
 
 
@@ -59,8 +59,8 @@ class OnnxCheckpoint(keras.callbacks.Callback):
         if hasattr(sample, "__next__"):
             raise UsageError("`sample` is read at each export. Pass arrays, a list or a dataset.")
         inspect.signature(to_onnx).bind(None, filepath, **export_options)
-        checked = inspect.signature(options.require_valid).parameters
-        options.require_valid(**{k: v for k, v in export_options.items() if k in checked})
+        checked = inspect.signature(Request).parameters
+        Request(**{name: value for name, value in export_options.items() if name in checked})
         self.filepath, self.monitor, self.verbose = os.fspath(filepath), monitor, verbose
         self.save_best_only, self.mode, self.save_freq = save_best_only, mode, save_freq
         self.sample = sample

@@ -13,9 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 KEY = "keras_rectifiers.layers"
-CHANNELS_FIRST_KEY = "keras_rectifiers.channels_first"  # A list of inputs and outputs, as JSON.
-STATE_KEY = "keras_rectifiers.state"
-TOKENIZER_KEY = "keras_rectifiers.tokenizer"
 
 
 class Tap(NamedTuple):

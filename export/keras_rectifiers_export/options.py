@@ -3,10 +3,13 @@
 import importlib.metadata
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from .errors import UsageError
+
+ChannelsFirst = bool | str | Collection[str]
 
 OPSETS = range(17, 29)
 DEFAULT_OPSET = 20
@@ -20,41 +23,88 @@ def version() -> str:
     return importlib.metadata.version("keras-rectifiers")
 
 
-def require_valid(
-    opset: Any = DEFAULT_OPSET,
-    optimize_for: Any = "cpu",
-    dtype: Any = None,
-    metadata: Any = None,
-    conversions: Any = None,
-    rtol: Any = None,
-    atol: Any = None,
-    random: Any = False,
-    cache: Any = False,
-    dtypes: Sequence[str] = DTYPES,
-) -> None:
-    def require(name: str, value: object, holds: bool, wanted: str) -> None:
+@dataclass(frozen=True)
+class Request:
+    """The options of one call, as `to_onnx` documents them. Making one checks them.
+
+    Attributes:
+        writes: False for `verify`, which also takes the types that no export has.
+    """
+
+    opset: int = DEFAULT_OPSET
+    optimize_for: str = "cpu"
+    dtype: str | None = None
+    channels_first: ChannelsFirst = False
+    metadata: Mapping[str, str] | None = None
+    conversions: Mapping[Any, Any] | None = None
+    random: bool = False
+    cache: bool = False
+    rtol: float | None = None
+    atol: float | None = None
+    writes: bool = True
+
+    @property
+    def is_int8(self) -> bool:
+        return self.dtype == "int8"
+
+    def __post_init__(self) -> None:
+        self._require_known_choices()
+        self._require_fitting_modes()
+        if self.conversions is not None:
+            self._require_conversions(self.conversions)
+        if self.metadata is not None:
+            self._require_metadata(self.metadata)
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
+            value = getattr(self, name)
             raise UsageError(f"`{name}` must be {wanted}. Received: {name}={value!r}")
 
-    require("opset", opset, opset in OPSETS, f"an integer from {OPSETS[0]} to {OPSETS[-1]}")
-    require("optimize_for", optimize_for, optimize_for in TARGETS, " or ".join(map(repr, TARGETS)))
-    require("dtype", dtype, dtype in (*dtypes, None), f"{', '.join(map(repr, dtypes))} or None")
-    for name, value in (("rtol", rtol), ("atol", atol)):
-        is_size = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
-        require(name, value, value is None or is_size, "a finite number >= 0")
-    require("atol", atol, atol is None or dtype != "int8", "left out for int8, whose limit is rtol")
-    for name, value in (("random", random), ("cache", cache)):
-        require(name, value, value in (False, True), "True or False")
-    is_plain = dtype != "int8" and not cache
-    require("random", random, is_plain or not random, 'left out with dtype="int8" or cache=True')
-    if conversions is not None:
-        pairs = conversions.items() if isinstance(conversions, Mapping) else [(None, None)]
-        is_table = all(isinstance(key, type | str) and callable(rule) for key, rule in pairs)
+    def _require_known_choices(self) -> None:
+        dtypes = DTYPES if self.writes else CHECKED_DTYPES
+        self._require("opset", self.opset in OPSETS, f"an integer from {OPSETS[0]} to {OPSETS[-1]}")
+        self._require("optimize_for", self.optimize_for in TARGETS, " or ".join(map(repr, TARGETS)))
+        self._require(
+            "dtype", self.dtype in (*dtypes, None), f"{', '.join(map(repr, dtypes))} or None"
+        )
+        for name, size in (("rtol", self.rtol), ("atol", self.atol)):
+            is_size = isinstance(size, numbers.Real) and 0 <= float(size) < math.inf
+            self._require(name, size is None or is_size, "a finite number >= 0")
+        for name, flag in (("random", self.random), ("cache", self.cache)):
+            self._require(name, flag in (False, True), "True or False")
+
+    def _require_fitting_modes(self) -> None:
+        if self.is_int8:
+            self._require("atol", self.atol is None, "left out for int8, whose limit is rtol")
+            self._require(
+                "random",
+                not self.random,
+                'left out with dtype="int8", since draws would hide what the rounding does. Use '
+                'dtype="float16", or take the noise as an input of the model',
+            )
+        if self.cache:
+            self._require(
+                "random",
+                not self.random,
+                "left out with cache=True. A step gives logits, and your loop draws from them",
+            )
+            self._require(
+                "channels_first",
+                not self.channels_first,
+                "left out with cache=True, since a step of generation takes no image",
+            )
+
+    def _require_conversions(self, table: Any) -> None:
+        is_table = isinstance(table, Mapping) and all(
+            isinstance(key, type | str) and callable(rule) for key, rule in table.items()
+        )
         wanted = "a dict from a layer's class, or a TensorFlow op's type, to a function"
-        require("conversions", conversions, is_table, wanted)
-    if metadata is not None:
-        entries = [*metadata, *metadata.values()] if isinstance(metadata, Mapping) else [None]
-        is_text = all(isinstance(entry, str) for entry in entries)
-        require("metadata", metadata, is_text, "a dict of strings; json.dumps makes one of a list")
-        is_free = not any(key.startswith(_OUR_KEYS) for key in metadata)
-        require("metadata", metadata, is_free, f"without keys that begin {' or '.join(_OUR_KEYS)}")
+        self._require("conversions", is_table, wanted)
+
+    def _require_metadata(self, entries: Any) -> None:
+        is_text = isinstance(entries, Mapping) and all(
+            isinstance(text, str) for text in (*entries, *entries.values())
+        )
+        self._require("metadata", is_text, "a dict of strings; json.dumps makes one of a list")
+        is_free = not any(key.startswith(_OUR_KEYS) for key in entries)
+        self._require("metadata", is_free, f"without keys that begin {' or '.join(_OUR_KEYS)}")

@@ -1,14 +1,34 @@
 """What an export prints: its stages, once it has run long enough for someone to wonder."""
 
 import contextlib
+import contextvars
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 QUIET_SECONDS = 5.0
 
 _logging_lock = threading.RLock()
+_advance = contextvars.ContextVar[Callable[[str], None]]("advance", default=lambda how_far: None)
+
+
+def advance(how_far: str) -> None:
+    """Say how far the present stage has got. It is shown if nothing has been for a while."""
+    _advance.get()(how_far)
+
+
+@contextlib.contextmanager
+def within(part: str) -> Iterator[None]:
+    """Inside the block, what `advance` says is put after `part`."""
+    outer = _advance.get()
+    outer(part)
+    token = _advance.set(lambda how_far: outer(f"{part}, {how_far}"))
+    try:
+        yield
+    finally:
+        _advance.reset(token)
 
 
 @contextlib.contextmanager
@@ -30,18 +50,24 @@ def quiet_libraries() -> Iterator[None]:
 @contextlib.contextmanager
 def stages(enabled: bool) -> Iterator[Callable[[str], None]]:
     """Yield the function to call at the start of each stage."""
-    current = "starting"
+    current, shown_at = "starting", 0.0
     long = threading.Event()
 
-    def show() -> None:
+    def show(how_far: str = "") -> None:
+        nonlocal shown_at
         long.set()
-        print(f"keras-rectifiers: {current}...", file=sys.stderr, flush=True)
+        shown_at = time.monotonic()
+        print(f"keras-rectifiers: {current}{how_far}...", file=sys.stderr, flush=True)
 
     def begin(stage: str) -> None:
         nonlocal current
         current = stage
         if long.is_set():
             show()
+
+    def go_on(how_far: str) -> None:
+        if long.is_set() and time.monotonic() - shown_at >= QUIET_SECONDS:
+            show(f": {how_far}")
 
     timer = threading.Timer(QUIET_SECONDS, show)
     thread, logger = threading.get_ident(), logging.getLogger("tensorflow")
@@ -54,6 +80,7 @@ def stages(enabled: bool) -> Iterator[Callable[[str], None]]:
         logger.addFilter(matters)
         restore.callback(logger.removeFilter, matters)
         restore.callback(timer.cancel)
+        restore.callback(_advance.reset, _advance.set(go_on))
         if enabled:
             timer.start()
         yield begin

@@ -38,6 +38,10 @@ class Report:
     onnxruntime: str | None = None  # The oldest release that runs a file that we wrote.
     cases: list[str] = field(default_factory=list)
     sizes: dict[str, list[int]] = field(default_factory=dict)
+    # Counts of examples: by who answered them, by why they weren't judged, and by their excuse.
+    compared: dict[str, int] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)
+    excused: dict[str, int] = field(default_factory=dict)
     layers_checked: int = 0
     max_abs_error: float = 0.0
     max_scaled_error: float = 0.0
@@ -69,9 +73,19 @@ class Report:
     def passed(self) -> bool:
         return not self.failures
 
+    def add_note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def lacks(self, evidence: str) -> None:
+        """Make it inconclusive. `evidence` says for what, why, and what to give."""
+        self.inconclusive = True
+        self.add_note(f"The check is inconclusive {evidence}")
+
     def to_json(self) -> str:
         """Every field and `passed`. JSON has no infinity, so an infinite error is null."""
-        text = json.dumps({"passed": self.passed} | dataclasses.asdict(self))
+        fields = dataclasses.asdict(self) | {"initial_state": json_numbers(self.initial_state)}
+        text = json.dumps({"passed": self.passed} | fields)
         return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2)
 
     def __str__(self) -> str:
@@ -91,6 +105,7 @@ class Report:
         if self.sizes:
             tried = (f"{name}: {', '.join(map(str, n))}" for name, n in self.sizes.items())
             rows.append(("sizes", "; ".join(tried)))
+        rows += self._count_rows()
         if self.layers_checked:
             rows.append(("layers", f"{self.layers_checked} compared one by one"))
         if self.cases and not self.output_errors:
@@ -118,6 +133,16 @@ class Report:
             rows.append(("text", f"encode it with {self.tokenizer}, and feed {feeds}"))
         return rows
 
+    def _count_rows(self) -> list[tuple[str, str]]:
+        rows = []
+        if self.compared:
+            parts = (f"{count:,} answered by the {who}" for who, count in self.compared.items())
+            rows.append(("examples", ", ".join(parts)))
+        for label, counts in (("left out", self.left_out), ("excused", self.excused)):
+            if counts:
+                rows.append((label, ", ".join(f"{n:,} ({why})" for why, n in counts.items())))
+        return rows
+
     def _quantization_rows(self) -> list[tuple[str, str]]:
         rows = []
         if self.examples:
@@ -141,6 +166,11 @@ class Report:
             rows.append(("size", "{}, against {} in float32".format(*sizes)))
             rows.append(("speed", "{} a batch, against {} in float32".format(*times)))
         return rows
+
+
+def json_numbers(values: Any) -> Any:
+    """JSON has no infinity or NaN, so those become the strings that NumPy and JavaScript read."""
+    return json.loads(json.dumps(values), parse_constant=str)
 
 
 def printable(text: str) -> str:

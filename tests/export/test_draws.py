@@ -75,7 +75,7 @@ def test_monte_carlo_dropout(path):
 
 @pytest.mark.parametrize(
     ("op_type", "spoiled", "message"),
-    [("RandomNormalLike", "RandomUniformLike", "distribution"), ("Exp", "Tanh", "differs")],
+    [("Sin", "Tanh", "distribution"), ("Exp", "Tanh", "differs")],
 )
 def test_a_wrong_draw_or_a_wrong_use_of_it_fails(op_type, spoiled, message, path):
     model = chain((5,), Drawing(latent))

@@ -44,7 +44,7 @@ def test_values_whose_squares_overflow(name, path):
 def test_a_value_that_float16_cannot_hold_is_refused(path):
     model = chain((4,), layers.Dense(4), layers.Dense(4))
     model.set_weights([np.eye(4) * 900, np.zeros(4), np.eye(4) / 900, np.zeros(4)])
-    with pytest.raises(ExportError, match=r"In the layer .*float32"):
+    with pytest.raises(ExportError, match=r"first layer .*float32"):
         to_onnx(model, path, 300 * normal(4, 4), dtype="float16")
 
 

@@ -8,9 +8,9 @@ from onnx import numpy_helper
 
 from exporting import assert_agrees
 from keras_rectifiers_export import to_onnx
-from keras_rectifiers_export.check import Policy, Reference, check
-from keras_rectifiers_export.inputs.sizes import InputSizes
-from keras_rectifiers_export.inputs.subject import Subject
+from keras_rectifiers_export.check import Policy, check
+from keras_rectifiers_export.job import Job
+from keras_rectifiers_export.options import Request
 from zoo import ZOO
 
 pytestmark = pytest.mark.slow
@@ -46,7 +46,7 @@ def test_every_planted_fault_is_caught(build, path):
     inputs, faults = ZOO[build]
     model, wrong = seeded(build, 0), path.with_name("wrong.onnx")
     # What `verify` does, with Keras's answers worked out once for all the files.
-    references = [Reference(InputSizes(Subject.of(model, sample))) for sample in (None, inputs(0))]
+    references = [Job(model, x, None, Request(), False).reference() for x in (None, inputs(0))]
     verdicts = {}
 
     def judge(name):

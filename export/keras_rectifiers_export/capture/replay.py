@@ -8,7 +8,7 @@ import functools
 import inspect
 import json
 from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,8 +54,8 @@ def replay(
 ) -> list[np.ndarray]:
     """The graph's outputs. `watch` is shown each tensor outside loops and branches.
 
-    Long loops run `step` too, unless `step_in_loops` is given. Raises `Rejected` if an op fails,
-    or if a loop goes on for more than `most_turns`.
+    Long loops run `step` too, unless `step_in_loops` is given. Each is traced once for each
+    step. Raises `Rejected` if an op fails, or if a loop goes on for more than `most_turns`.
     """
     last_read = {x: op for op in graph.ops for x in op.reads()} | dict.fromkeys(graph.outputs)
     run = _Run(step, step_in_loops or step, most_turns)
@@ -75,6 +75,20 @@ def replay(
                 if last_read[x] is op:
                     values.pop(x, None)
         return [np.asarray(y) for y in _fetch(graph.outputs, values)]
+
+
+def values_of(
+    graph: Graph, inputs: Sequence[np.ndarray], tensors: Collection[Tensor]
+) -> dict[Tensor, np.ndarray]:
+    """What these tensors hold in a replay. Those inside loops and branches are left out."""
+    found = {}
+
+    def watch(tensor: Tensor, value: TfTensor) -> None:
+        if tensor in tensors:
+            found[tensor] = np.asarray(value)
+
+    replay(graph, inputs, watch=watch)
+    return found
 
 
 def _fetch(tensors: Sequence[Tensor], values: Values) -> list[Any]:
@@ -125,12 +139,10 @@ class _Run:
             return _Run(step, step, most_turns)._symbolic_loop(op, given[: len(op.outputs)], outer)
 
         specs = [tf.TensorSpec(None, x.dtype) for x in (*op.outputs, *others)]
-        function = op.kernels.get(step) or tf.function(
-            rest, [tf.TensorSpec((), tf.int64), *specs], autograph=False
-        )
-        if step is run_op:  # Any other step is used once.
-            op.kernels[step] = function
-        return function(self.most_turns, *state, *_fetch(others, values))
+        if step not in op.kernels:
+            signature = [tf.TensorSpec((), tf.int64), *specs]
+            op.kernels[step] = tf.function(rest, signature, autograph=False)
+        return op.kernels[step](self.most_turns, *state, *_fetch(others, values))
 
     def _symbolic_loop(self, op: TfOp, state: Sequence[TfTensor], values: Values) -> Sequence[Any]:
         condition, body = op.bodies

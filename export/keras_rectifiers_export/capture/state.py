@@ -1,7 +1,7 @@
 """The variables that a model carries from one call to the next."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -22,11 +22,6 @@ class State(NamedTuple):
     input: str
     output: str
     start: np.ndarray
-
-
-def starting_values(state: Iterable[State]) -> dict[str, Any]:
-    """As lists, by the name of the input, where they aren't all zeros."""
-    return {x.input: x.start.tolist() for x in state if x.start.any()}
 
 
 def placeholders(variables: Any) -> dict[int, Tensor]:

@@ -25,6 +25,7 @@ from .record import Graph, Tensor, TfOp
 from .sources import Source
 from .sources.base import equivalents, is_users, package_of
 from .state import State, placeholders, state_of
+from .state_rows import StateRows
 
 # Called as `rule(layer, *args, **kwargs)` in place of a layer that computes the same as the class
 # that it is listed under. It returns NotImplemented, or raises Declined, to leave it as it is.
@@ -48,12 +49,10 @@ class Declined(Exception):
 class Mode(NamedTuple):
     """
     Attributes:
-        widen: Half-precision layers compute in float32.
         carries_state: The state follows the inputs and the outputs. If not, it is as it was.
         draws_afresh: Draws have no seed. If they do, the record repeats the model's next ones.
     """
 
-    widen: bool = True
     carries_state: bool = False
     draws_afresh: bool = False
 
@@ -87,6 +86,7 @@ class Tracer:
 
     def __init__(self, source: Source, raw: bool, random: bool) -> None:
         self.source, self._raw, self._random = source, raw, random
+        self._state_rows = StateRows(source)
         self.paths = list(source.layers)
         self.running: list[str] = []  # The layers whose calls are under way, the innermost last.
         self.failed_in: str | None = None  # The innermost layer that raised in the last trace.
@@ -104,14 +104,14 @@ class Tracer:
 
     def predict(self, inputs: Any) -> Any:
         """One step of `model.predict`, on symbolic tensors."""
-        return dense(self.source.step(inputs, self._raw))
+        with self._state_rows.resized(_rows_of(tree.flatten(inputs)[0])):
+            return dense(self.source.step(inputs, self._raw))
 
     @contextlib.contextmanager
     def altered(
         self,
         rules: Rules,
         *,
-        widen: bool = True,
         seen: Callable[[int, Any], None] = lambda number, outputs: None,
         notes: list[str] | None = None,
     ) -> Iterator[None]:
@@ -147,9 +147,7 @@ class Tracer:
 
         with LOCK, contextlib.ExitStack() as stack, tf.device("CPU"):
             self.failed_in = None
-            for make, undo in self.source.changes(widen):
-                stack.callback(undo)
-                make()
+            stack.enter_context(self.source.changed())
             stack.enter_context(_tracing_afresh())
             stack.enter_context(inspection.intercept(self.source.layers.values(), around))
             yield
@@ -163,7 +161,7 @@ class Tracer:
         def seen(number: int, outputs: Any) -> None:
             outputs_of[number] += tree.flatten(outputs)
 
-        with self.altered(rules, widen=mode.widen, seen=seen, notes=notes):
+        with self.altered(rules, seen=seen, notes=notes):
             function = ours(lambda *flat: self.predict(pack(flat))).get_concrete_function(*specs)
             reader, graph, state = self._read(function, mode)
         found: dict[tuple[int, str], list[Tensor | None]] = {
@@ -197,7 +195,8 @@ class Tracer:
             changing = placeholders(_written(function, read({})))
             self._require_fit_draws(read(changing, "as they are").graph, changing.values())
             seeds = seeds if mode.draws_afresh else "fixed"
-        state = state_of(function, read, self.source)
+        with self._state_rows.resized(_rows_of(function.inputs[0])):  # It looks for their owners.
+            state = state_of(function, read, self.source)
         start = placeholders(x.variable for x in state) if mode.carries_state else {}
         reader = read(start, seeds)
         return reader, reader.carrying(start) if start else reader.graph, state
@@ -266,6 +265,10 @@ class Tracer:
             "Otherwise remove training=True from the call of that layer, or of an earlier one "
             "(Keras passes it on), or take the noise as an input of the model."
         )
+
+
+def _rows_of(tensor: Any) -> int | None:
+    return tensor.shape[0] if tensor.shape.rank else None
 
 
 def _written(function: Any, reader: Reader) -> tuple[Any, ...]:

@@ -34,6 +34,7 @@ class Traces:
         self._source, self._inputs, self._pack = source, inputs, pack
         self.tracer = Tracer(source, raw, random)
         self._made: dict[Shapes | None, Trace] = {}
+        self._carrying: dict[Shapes, Trace] = {}
 
     def for_any_size(self, rules: Rules | None = None) -> Trace:
         """The model for every size that its inputs allow. With `rules`, as its file will be."""
@@ -55,13 +56,20 @@ class Traces:
             ) from error.__cause__
         return self._made.setdefault(None, trace) if rules is None else trace
 
-    def at(self, shapes: Shapes, mode: Mode | None = None) -> Trace:
+    def at(self, shapes: Shapes) -> Trace:
         """The model as `predict` traces it for a first batch of these shapes. May be `Rejected`."""
-        if mode is not None:
-            return self._trace(self.specs_at(shapes), {}, mode)
         if shapes not in self._made:
             self._made[shapes] = self._trace(self.specs_at(shapes), {}, Mode())
         return self._made[shapes]
+
+    def carrying(self, shapes: Shapes) -> Trace:
+        """The same, with the model's state after its inputs and after its outputs."""
+        if not self.at(shapes).state:
+            return self.at(shapes)
+        if shapes not in self._carrying:
+            mode = Mode(carries_state=True)
+            self._carrying[shapes] = self._trace(self.specs_at(shapes), {}, mode)
+        return self._carrying[shapes]
 
     def specs_at(self, shapes: Shapes) -> list[tf.TensorSpec]:
         pairs = zip(self._inputs, shapes, strict=True)

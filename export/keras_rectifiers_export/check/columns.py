@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import compare
 from .decisions import Z
+from .difference import distance
 
 
 class Estimate(NamedTuple):
@@ -39,7 +39,7 @@ class Columns:
             return
         width = ours.shape[-1] if ours.ndim > 1 else 1
         y = np.nan_to_num(ours.astype(float), posinf=0, neginf=0).reshape(len(ours), -1, width)
-        error = np.square(compare.distance(ours, theirs).astype(float)).reshape(y.shape).mean(1)
+        error = np.square(distance(ours, theirs).astype(float)).reshape(y.shape).mean(1)
         moved = y - self._origins.setdefault(width, y[0, 0].copy())
         means = [part.mean(1) for part in (moved, moved**2, y != 0)]
         sums = np.stack([np.ones_like(error), *means, error, error**2]).sum(axis=1)

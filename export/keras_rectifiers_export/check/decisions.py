@@ -1,7 +1,7 @@
 """How often a quantized file makes Keras's decision, and how sure a sample makes us of that."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ Z = 1.96  # For intervals that hold the truth 95 times in 100.
 MOST_MISSES = 0.01
 MOST_MISSES_IN_A_CLASS = 0.1
 MOST_LOSS = 0.005
+MANY_CLASSES = 256
 # Two classes are nearly tied if their probabilities are this close, as 55% and 45% are. Their
 # logits must also be within this share of the best logit's usual lead over the average one, or
 # else all would be ties for a model that is never sure.
@@ -69,6 +70,7 @@ class Decisions:
     def __init__(self) -> None:
         self._sizes: list[int] = []  # The number of decisions in each example.
         self._classes: Counter[str] = Counter()
+        self._seen: dict[str, bool] = defaultdict(bool)  # For each class that is possible.
         self._flips: list[_Flip] = []
         self._squared_leads = 0.0
 
@@ -90,13 +92,29 @@ class Decisions:
         def name(label: object, column: int) -> str:
             return f"{label} in column {column}" if width > 1 else str(label)
 
-        for column, labels in enumerate(ours.reshape(-1, width).T):
-            for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
+        if logits is not None and logits.shape[-1] * width < MANY_CLASSES:
+            # A class that is half as likely as the best has been seen where decisions are made.
+            contends = (behind <= math.log(2)).reshape(-1, width, logits.shape[-1]).any(axis=0)
+            for (column, label), is_seen in np.ndenumerate(contends):
+                self._seen[name(label, column)] |= bool(is_seen)
+        elif ours.dtype == bool and 2 * width < MANY_CLASSES:
+            for column, flags in enumerate(ours.reshape(-1, width).T):
+                self._seen[name(False, column)] |= not flags.all()
+                self._seen[name(True, column)] |= bool(flags.any())
+        for column, found in enumerate(ours.reshape(-1, width).T):
+            for label, count in zip(*np.unique(found, return_counts=True), strict=True):
                 self._classes[name(label, column)] += int(count)
         for at in zip(*np.nonzero(ours != theirs), strict=True):
             both = name(ours[at], at[-1]), name(theirs[at], at[-1])
             self._flips.append(_Flip(len(self._sizes) + at[0], gaps[at], costs[at], *both))
         self._sizes += [ours[:1].size] * len(ours)
+
+    def never_made(self) -> list[str]:
+        """The classes that Keras could have given, and never came near to.
+
+        No sample could have each of very many, so those aren't looked for.
+        """
+        return [name for name, is_seen in self._seen.items() if not is_seen]
 
     def result(self) -> Agreement | None:
         if not self._sizes:

@@ -9,13 +9,15 @@ import tensorflow as tf
 from ..aliases import TfTensor
 from ..capture.record import Tensor
 from ..capture.replay import Rejected, replay
+from ..capture.sources.base import package_of
 from ..capture.trace import Trace, place
-from ..errors import ExportError
+from ..errors import ExportError, gist
 from ..findings import Fault, Finding
 from ..inputs.size_branches import depends_on_size
 from ..inputs.subject import Subject
-from . import compare
-from .cases import Case, Kind
+from .difference import Difference, allowance, distance, magnitude
+from .episodes import Answerer, Kind, Step
+from .explain import Explanation
 from .policy import LIMITS, Policy, is_float
 from .reference import Reference
 from .undefined import rows_with_nan
@@ -25,24 +27,75 @@ def require_numbers(reference: Reference) -> None:
     """NaN agrees with NaN, so a model that gives nothing else would pass with any file."""
 
     def is_all_nan(y: np.ndarray) -> bool:
-        return is_float(y) and bool(np.isnan(y).all())
+        return is_float(y) and y.size > 0 and bool(np.isnan(y).all())
 
-    first, cases = reference.cases[0], (c for c in reference.cases if c.kind is not Kind.EMPTY)
-    outputs = zip(*(case.expected for case in cases), strict=True)
-    hopeless = any(all(map(is_all_nan, answers)) and answers[0].size for answers in outputs)
+    first = reference.first
+    steps = [step for step in reference.kept_steps() if step.kind is not Kind.EMPTY]
+    outputs = zip(*(step.expected for step in steps), strict=False)
+    is_hopeless = any(all(map(is_all_nan, answers)) for answers in outputs)
     # An argmax, or a comparison, makes a number of a NaN.
     weights = (x.value for x in first.trace.graph.read_tensors() if x.dtype.is_floating)
-    has_nan = any(w is not None and tf.reduce_any(tf.math.is_nan(w)) for w in weights)
-    if hopeless or (has_nan and all(rows_with_nan(case)[0].all() for case in reference.cases)):
+    if any(w is not None and tf.reduce_any(tf.math.is_nan(w)) for w in weights):
+        is_hopeless |= all(rows_with_nan(step.trace, step.fed)[0].all() for step in steps)
+    if is_hopeless:
         raise Finding(
-            f"The model gives only NaN, from {place(rows_with_nan(first)[1])} on.",
+            f"The model gives only NaN, from {place(rows_with_nan(first.trace, first.fed)[1])} on.",
             "If its training diverged, load an earlier checkpoint. If it needs particular "
             "inputs, give a sample of them.",
             Fault.MODEL,
         )
 
 
-def size_branch(subject: Subject, case: Case) -> str:
+def misreading(reference: Reference) -> Finding | None:
+    """For a file that failed: whether our record of the model is what is wrong."""
+    step = reference.first
+    if step.answerer is not Answerer.MODEL or not (how := _disagreement(reference, step)):
+        return None
+    message = f"`predict` disagrees with the export's record of the model: {how}."
+    return Finding(message, _advice_on_misreading(reference.subject), Fault.MODEL)
+
+
+def _disagreement(reference: Reference, step: Step) -> str:
+    try:
+        actual = replay(step.trace.graph, step.fed)
+    except Rejected as error:
+        return f"the record fails ({step}): {gist(error)}"
+    if len(actual) != len(step.expected):
+        return f"it gives {len(step.expected)} outputs, and the record has {len(actual)}"
+    pairs = zip(step.expected, actual, strict=True)
+    found = [Difference(ours, theirs, allowance(ours, Policy())) for ours, theirs in pairs]
+    tensors = list(zip(step.trace.graph.outputs, found, strict=True))
+    explanation = Explanation(step, tensors, Policy())
+    explanation.leave_out_undefined()
+    explanation.allow_for_rounding(is_from_the_record=False)
+    for name, difference in zip(reference.interface.all_outputs, found, strict=True):
+        if difference:
+            return f"for the output {name!r} ({step}), {difference.describe('the record')}"
+    return ""
+
+
+def _advice_on_misreading(subject: Subject) -> str:
+    source = subject.source
+    if source.has_own_predict and package_of(source.model.predict) != "keras_hub":
+        return (
+            "The model's class has a `predict` of its own, and Python outside `predict_step` "
+            "can't go into a file. Move those steps into `call` or `predict_step`, written "
+            "with keras.ops."
+        )
+    if subject.sample and source.declared is None:
+        for x, spec in zip(subject.sample.groups[0], subject.signature.inputs, strict=False):
+            if x.dtype.kind in "biu" and x.dtype.name != spec.dtype:
+                return (
+                    f"The input {spec.name!r} is {x.dtype.name} in the sample and {spec.dtype} in "
+                    "the file. Give the sample and input_signature the same dtype."
+                )
+    return (
+        "Make sure that the model's Python code does the same each time that it runs. If it "
+        "does, this is a fault in keras-rectifiers."
+    )
+
+
+def size_branch(subject: Subject, step: Step) -> str:
     """The explanation, if the model traced for any size isn't the model traced for this one."""
 
     def taps(trace: Trace) -> dict[Any, np.ndarray]:
@@ -54,7 +107,7 @@ def size_branch(subject: Subject, case: Case) -> str:
 
         outputs: list[np.ndarray] = []
         with contextlib.suppress(Rejected):
-            outputs = replay(trace.graph, case.inputs, watch=watch)
+            outputs = replay(trace.graph, step.fed[: len(trace.graph.inputs)], watch=watch)
         found: dict[Any, np.ndarray] = {
             tap: values[y] for tap, y in trace.taps.items() if y in values
         }
@@ -62,9 +115,10 @@ def size_branch(subject: Subject, case: Case) -> str:
 
     try:
         general = subject.traces.for_any_size()
-    except ExportError:
+        specific = subject.traces.at(tuple(x.shape for x in step.inputs)) if general.state else None
+    except (ExportError, Rejected):
         return ""
-    for_any, for_this = taps(general), taps(case.trace)
+    for_any, for_this = taps(general), taps(specific or step.trace)
     for key, ours in for_this.items():
         theirs = for_any.get(key)
         if theirs is None and not isinstance(key, int) and key not in general.taps:
@@ -72,38 +126,16 @@ def size_branch(subject: Subject, case: Case) -> str:
         if (
             theirs is None
             or ours.shape != theirs.shape
-            or (compare.distance(ours, theirs) > 1e-4 * compare.magnitude(ours)).any()
+            or (distance(ours, theirs) > 1e-4 * magnitude(ours)).any()
         ):
             layer = None if isinstance(key, int) else subject.source.path_of(key.layer)
             return depends_on_size(layer)
     return ""
 
 
-def unresponsive(reference: Reference, policy: Policy) -> list[str]:
-    """The outputs to which no two examples give values that the check could tell apart."""
-
-    def responds(index: int) -> bool:
-        first_of_shape: dict[tuple[int, ...], np.ndarray] = {}
-        for case in (case for case in reference.cases if case.kind is not Kind.EMPTY):
-            output = case.expected[index]
-            allowed = (
-                policy.explicit_allowance(output.dtype.name, compare.magnitude(output))
-                if is_float(output)
-                else 0
-            )
-            for row in output if output.shape[:1] == (case.rows,) else [output]:
-                row = np.asarray(row, output.dtype)
-                gap = compare.distance(first_of_shape.setdefault(row.shape, row), row)
-                if (gap[np.isfinite(gap)] > allowed if is_float(row) else gap > 0).any():
-                    return True
-        return False
-
-    return [name for index, name in enumerate(reference.output_names) if not responds(index)]
-
-
 def coarser_file(reference: Reference, dtype: str) -> list[str]:
     """A note for a file that failed, if it was never meant to have the model's precision."""
-    own = {y.dtype.name for y in reference.cases[0].expected if is_float(y)} or {"float32"}
+    own = {y.dtype.name for y in reference.first.expected if is_float(y)} or {"float32"}
     order = [*LIMITS, "int8"]
     if order.index(dtype) <= max(map(order.index, own)):
         return []

@@ -1,57 +1,76 @@
-"""Keeping count of the visible errors that rounding excused, so that the report admits them."""
+"""Every reason for which an error above the plain allowance passes. docs/checking.md lists them.
 
-import math
-from collections import Counter
-from dataclasses import dataclass, field
+Each is a function of plain arrays, and says which of the errors it covers.
+"""
+
+import enum
 
 import numpy as np
 
-from ..report import Report
-from .cases import Case
-from .compare import Difference
-from .policy import VISIBLE, is_float
+VISIBLE = 0.01  # An error of this share of a tensor's largest value.
+HUGE_GAIN = 100  # Inputs with this many times the usual spread.
 
-_RARE = 0.05  # Up to this share of the answers, such errors are near ties and no instability.
+_NOISE_MARGIN = 2.0
+_MOST_FOR_SHORTCUTS = 1e-4
+_INNER_FACTOR = 10
+_MOST_ON_HUGE_INPUTS = 0.1
+_UNSTABLE_MARGIN = 4
 
 
-@dataclass
-class Excuses:
-    """By the output's name. An answer is one example's numbers, or one label."""
+class Excuse(enum.Enum):
+    """Each value is the name in the report."""
 
-    _answers: Counter[str] = field(default_factory=Counter)
-    _off: Counter[str] = field(default_factory=Counter)
-    _unusual: dict[str, str] = field(default_factory=dict)
+    ROUNDING = "rounding"
+    SHORTCUT = "fast functions"
+    NEAR_TIE = "near tie"
+    INNER_LAYER = "inner layer"
+    HUGE_INPUTS = "huge inputs"
+    INNER_NAN = "inner NaN"
+    DRIFT = "drift"
 
-    def add(self, name: str, case: Case, difference: Difference, scale: float) -> None:
-        places, answers = difference.excused_places, math.prod(difference.shape)
-        if is_float(difference.expected):
-            places = places[difference.excused_errors > VISIBLE * scale]
-            if difference.shape[:1] == (case.rows,) and answers:
-                places, answers = np.unique(places // (answers // case.rows)), case.rows
-        if case.is_ordinary:
-            self._answers[name] += answers
-            self._off[name] += places.size
-        elif places.size:
-            self._unusual.setdefault(name, case.label)
 
-    def admit(self, report: Report) -> None:
-        for name, off in (+self._off).items():
-            count = f"{off:,} of {self._answers[name]:,} answers"
-            if off > _RARE * self._answers[name]:
-                report.inconclusive = True
-                report.notes.append(
-                    f"The check is inconclusive for {name!r}: {count} are visibly off, and "
-                    "rounding moves Keras's own as far. The model is too unstable on these "
-                    "inputs to tell a right file from a wrong one."
-                )
-            else:
-                report.notes.append(
-                    f"For {name!r}, {count} are visibly off. Rounding moves Keras's own as far "
-                    "there, as it does at a near tie."
-                )
-        report.notes += [
-            f"On unusual inputs ({label}), {name!r} is visibly off in places. Rounding moves "
-            "Keras's own answers as far there."
-            for name, label in self._unusual.items()
-            if not self._off[name]
-        ]
+def by_rounding(moved: np.ndarray) -> np.ndarray:
+    """The further error that a value may have, if noise the size of rounding `moved` it."""
+    return _NOISE_MARGIN * np.where(np.isfinite(moved), moved, 0)
+
+
+def by_shortcut(moved: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """The same for noise the size of a runtime's fast sigmoid, which has a limit.
+
+    That is only right to a rounding of 1, and a logarithm of it could be off by any amount.
+    """
+    return np.fmin(by_rounding(moved), _MOST_FOR_SHORTCUTS * np.fmax(np.abs(expected), 1))
+
+
+def is_near_tie(moved: np.ndarray) -> np.ndarray:
+    """A label, a mask or an index may differ where the noise changed it too."""
+    return moved > 0
+
+
+def in_inner_layer(error: np.ndarray, largest: float, rtol: float) -> np.ndarray:
+    """A dead channel is a small difference of large numbers, which no output depends on."""
+    return error <= min(_INNER_FACTOR * rtol, VISIBLE) * largest
+
+
+def on_huge_inputs(error: np.ndarray, largest: float, gain: float) -> np.ndarray:
+    """These are tried to find overflow and lost clipping, and no user needs their digits."""
+    return (error <= _MOST_ON_HUGE_INPUTS * largest) & (gain >= HUGE_GAIN)
+
+
+def is_inner_nan(expected: np.ndarray) -> np.ndarray:
+    """A file may lose a NaN in a layer and put it back later. Its outputs must have it."""
+    return np.isnan(expected)
+
+
+def is_unstable(wrong: np.ndarray, moved: np.ndarray) -> np.ndarray:
+    """The examples that can't be judged, by their counts of visibly wrong and visibly moved values.
+
+    Where a network amplifies rounding, or many scores are tied, a few noisy runs don't show how
+    far each single value could move. One value at a jump still can't excuse all the others.
+    """
+    return (moved > 0) & (wrong <= _UNSTABLE_MARGIN * moved)
+
+
+def has_drifted(error: np.ndarray, largest: float) -> np.ndarray:
+    """Up to here, a stream may gather rounding, if each chunk is right from the model's state."""
+    return error > VISIBLE * largest

@@ -1,26 +1,66 @@
 """Seeded values for one input, chosen by what the model does with it."""
 
+import copy
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ..inputs.domains import Domain
+from ..report import TensorInfo
+from .excuses import HUGE_GAIN
 
 Style = Literal["ordinary", "tame", "edges", "negative", "missing", "every row"]
 
+
+class Columns(NamedTuple):
+    """Where ordinary real values lie. Each field is one number, or one for each column."""
+
+    centre: np.ndarray | float = 0.0
+    spread: np.ndarray | float = 1.0
+    low: np.ndarray | float = -math.inf
+    high: np.ndarray | float = math.inf
+
+
+# What to try if the usual values give NaN: as for a logarithm, a probability, and log(x - 1).
+NARROWER = (Columns(2.0, 1.0, 0.05), Columns(0.5, 0.25, 0.02, 0.98), Columns(5.0, 1.5, 1.5))
+
+_MOST_SEEN = 2**20  # Values of the sample that are looked at.
 _STRANGE_WORDS = ["zzyzx", "Ünknown", "naïve", "東京", "q7", "[UNK]"]
 _MARKS = ["", "", "", ",", ".", "!?", "'s", "-", "\t", "\n", "  ", "(", "\\"]
 
 
 class Values:
-    def __init__(self, dtype: str, domain: Domain, seen: np.ndarray | None, seed: int) -> None:
-        self.dtype, self.domain, self.seen = dtype, domain, seen
+    """`seen` are the input's arrays in the sample.
+
+    Attributes:
+        is_real: Whether it takes any real number, and not only a table's rows or keys.
+        is_quantity: Whether a larger value means more of something.
+        rows: The size of the smallest table that it indexes.
+    """
+
+    def __init__(
+        self, spec: TensorInfo, domain: Domain, seen: Sequence[np.ndarray], seed: int
+    ) -> None:
+        dtype = spec.dtype
+        self.dtype, self.domain = dtype, domain
         self.rng = np.random.default_rng(seed)
-        self.is_real = "float" in dtype and not domain.rows and not domain.keys
+        has_columns = len(spec.shape) > 1 and isinstance(spec.shape[-1], int)
+        self.seen = _as_table(seen, has_columns)
+        is_index = bool(domain.rows or domain.keys)
+        self.is_real = "float" in dtype and not is_index
+        self.is_quantity = self.is_real or (dtype in ("int16", "uint8", "uint16") and not is_index)
+        self._columns = _columns_of(self.seen, domain) if self.is_real else Columns()
         self.rows = min(domain.rows, default=None)
         if self.rows and "int" in dtype:
             self.rows = min(self.rows, np.iinfo(dtype).max + 1)
+
+    def within(self, columns: Columns) -> "Values":
+        """The same, with its real values there."""
+        other = copy.deepcopy(self)
+        other._columns = columns
+        return other
 
     def has(self, style: Style) -> bool:
         """Whether the style gives this input anything that ordinary values don't."""
@@ -43,10 +83,11 @@ class Values:
             return values.astype(self.dtype)
 
     def _reals(self, shape: tuple[int, ...], gain: float) -> np.ndarray:
-        seen = self.seen
-        finite = np.zeros(1) if seen is None else seen[np.isfinite(seen)].astype(float)
-        mean, spread = (finite.mean(), finite.std()) if finite.any() else (0, 1)
-        return mean + gain * (spread or abs(mean)) * self.rng.standard_normal(shape)
+        centre, spread, low, high = self._columns
+        if gain >= HUGE_GAIN:  # Or the weights of a column that never varies would go untried.
+            spread = np.where(np.greater(spread, 0), spread, 1.0)
+        values = centre + gain * spread * self.rng.standard_normal(shape)
+        return np.asarray(np.clip(values, low, high) if gain == 1 else values)
 
     def _whole(self, shape: tuple[int, ...], style: Style) -> np.ndarray:
         if style == "negative":
@@ -132,3 +173,30 @@ class Values:
             ]
             texts[: len(ends) + 1] = [*ends, ""][: texts.size]
         return texts.reshape(shape)
+
+
+def _as_table(arrays: Sequence[np.ndarray], has_columns: bool) -> np.ndarray | None:
+    """Values from all over the sample, with a column for each one of the input's last axis."""
+    arrays = [x for x in arrays if x.size]
+    if not arrays:
+        return None
+    stride = math.ceil(sum(x.size for x in arrays) / _MOST_SEEN)
+    arrays = arrays[:: math.ceil(len(arrays) / 256)]
+    width = arrays[0].shape[-1] if has_columns else 1
+    return np.concatenate([np.atleast_1d(x)[::stride].reshape(-1, width) for x in arrays])
+
+
+def _columns_of(seen: np.ndarray | None, domain: Domain) -> Columns:
+    """Each column's own range in the sample, or else the one that the model standardizes."""
+    standard = Columns()
+    if domain.centre is not None and domain.spread is not None:
+        standard = Columns(domain.centre, np.abs(domain.spread))
+    if seen is None:
+        return standard
+    values = np.ma.masked_invalid(seen.astype(float))
+    centre, spread = values.mean(axis=0).filled(0), values.std(axis=0).filled(0)
+    if spread.any():
+        return Columns(centre, spread, values.min(axis=0).filled(0), values.max(axis=0).filled(0))
+    if domain.spread is not None or not centre.any():
+        return standard
+    return Columns(centre, np.where(centre != 0, np.abs(centre), 1.0))  # One example, or copies.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..capture.record import Graph, Tensor, TfOp
-from .cases import Case
+from .episodes import Step
 from .policy import is_float
 
 _KEEP_VALUES = {"Cast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze"}
@@ -31,9 +31,9 @@ class Meaning(NamedTuple):
     is_certain: bool = True
 
 
-def meaning_of(case: Case, index: int, objective: str | None) -> Meaning:
+def meaning_of(step: Step, index: int, objective: str | None) -> Meaning:
     """`objective` is what `Source` says that the model was trained for."""
-    y, graph = case.expected[index], case.trace.graph
+    y, graph = step.expected[index], step.trace.graph
     last = _last_step(graph, graph.outputs[index])
     kind = last.type if last else ""
     if not is_float(y):
@@ -60,9 +60,9 @@ def are_probabilities(y: np.ndarray) -> bool:
     return bool(y.min(initial=0) >= 0 and np.allclose(y.sum(-1), 1, atol=1e-3))
 
 
-def ranked_for(case: Case, index: int) -> Tensor | None:
+def ranked_for(step: Step, index: int) -> Tensor | None:
     """The scores that an output of labels is the argmax of."""
-    last = _last_step(case.trace.graph, case.trace.graph.outputs[index])
+    last = _last_step(step.trace.graph, step.trace.graph.outputs[index])
     return last.inputs[0] if last and last.type == "ArgMax" else None
 
 

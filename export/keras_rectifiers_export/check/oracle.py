@@ -1,9 +1,8 @@
-"""The answers of the user's untouched model, which the record and the file must both give."""
+"""The answers of the user's own model, which the file must give."""
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -11,78 +10,78 @@ from keras import tree
 
 from ..capture import any_size
 from ..capture.replay import Rejected, replay
-from ..capture.sources.base import Predictor, package_of
-from ..capture.trace import LOCK, Mode, Trace, dense, rule_for
-from ..errors import ExportError, gist
-from ..findings import Fault, Finding
-from ..inputs import axes
+from ..capture.sources.base import Predictor
+from ..capture.trace import LOCK, dense, rule_for
+from ..inputs.axes import Shapes
 from ..inputs.sizes import as_input
 from ..inputs.subject import Subject
-from . import compare
-from .cases import Case, Kind
-from .policy import Policy
+from .episodes import Answerer, Kind, Step
 
 _MOST_TRACES = 4  # Further shapes share one trace, as they do in `predict`.
 
 
 class Oracle:
+    """Asking it leaves the model's variables as they were.
+
+    A file stands for a half-precision model run in float32, so that is how such a model answers.
+    """
+
     def __init__(self, subject: Subject) -> None:
-        self._subject, self._specs = subject, subject.signature.inputs
-        self._by_shape: dict[axes.Shapes, Predictor] = {}
+        self._subject, self._source = subject, subject.source
+        self._by_shape: dict[Shapes, Predictor] = {}
         self._has_answered = False
 
-    def case(self, kind: Kind, label: str, given: Sequence[np.ndarray]) -> Case:
-        """The model's answer to arrays in their own dtypes. Raises `Rejected` if it has none."""
-        inputs = list(map(as_input, given, self._specs))
-        trace = functools.partial(self._subject.traces.at, tuple(x.shape for x in inputs))
-        if self._asks_the_record(trace):
-            return Case(kind, label, inputs, replay(trace().graph, inputs), trace)
-        return Case(kind, label, inputs, self._predict(given, inputs), trace, is_predicted=True)
-
-    def _asks_the_record(self, trace: Callable[[], Trace]) -> bool:
-        """A file stands for a half-precision model run in float32. And some draws never repeat."""
+    def step(
+        self, kind: Kind, label: str, given: Sequence[np.ndarray], state: Sequence[np.ndarray] = ()
+    ) -> Step:
+        """The answer to arrays in their own dtypes. Raises `Rejected` if the model has none."""
         subject = self._subject
-        return bool(subject.source.half_types) or (subject.random and trace().has_made_up_seeds)
+        inputs = list(map(as_input, given, subject.signature.inputs))
+        trace = functools.partial(subject.traces.carrying, tuple(x.shape for x in inputs))
+        if subject.random and trace().has_made_up_seeds:  # The model's own draws never repeat.
+            answerer, outputs = Answerer.RECORD, replay(trace().graph, [*inputs, *state])
+        else:
+            in_float32 = self._source.changed if self._source.half_types else contextlib.nullcontext
+            with LOCK, in_float32():
+                answerer, outputs = Answerer.MODEL, self._predict(given, inputs, state)
+        return Step(kind, label, inputs, list(state), outputs, answerer, trace)
 
-    def continued(self, case: Case, state: Sequence[np.ndarray]) -> Case:
-        """The case from that state on. The state follows the inputs, and then the outputs."""
-        shapes, inputs = tuple(x.shape for x in case.inputs), [*case.inputs, *state]
-        trace = functools.cache(lambda: self._subject.traces.at(shapes, Mode(carries_state=True)))
-        if self._asks_the_record(case.get_trace):
-            return Case(case.kind, case.label, inputs, replay(trace().graph, inputs), trace)
-        variables = [x.variable for x in case.trace.state]
-        predictor = self._by_shape.get(shapes) or self._new_predictor()
+    def in_its_own_precision(self, step: Step) -> list[np.ndarray]:
+        """What a half-precision model gives for a step that starts from its present state."""
         with self._restoring():
-            for variable, value in zip(variables, state, strict=True):
-                variable.assign(value)
-            outputs = self._answer(predictor, case.inputs)
-            outputs += [np.asarray(variable.numpy()) for variable in variables]
-        return Case(case.kind, case.label, inputs, outputs, trace, is_predicted=True)
+            return self._answer(self._new_predictor(), step.inputs)
 
-    def _predict(self, given: Sequence[np.ndarray], inputs: list[np.ndarray]) -> list[np.ndarray]:
+    def _predict(
+        self, given: Sequence[np.ndarray], inputs: list[np.ndarray], state: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
         # `predict` casts floats itself, and hands on integers as they are.
         own = [x if x.dtype.kind in "biu" else y for x, y in zip(given, inputs, strict=True)]
         own = [np.asarray(x, x.dtype.newbyteorder("=")) for x in own]
         if any(x.dtype != y.dtype for x, y in zip(own, inputs, strict=True)):
             with contextlib.suppress(Rejected):  # Then they only mean something once they are cast.
-                return self._at_any_shape(own)
-        return self._at_any_shape(inputs)
+                return self._at_any_shape(own, state)
+        return self._at_any_shape(inputs, state)
 
-    def _at_any_shape(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        subject, shapes = self._subject, tuple(x.shape for x in inputs)
-        if shapes not in self._by_shape and len(self._by_shape) >= _MOST_TRACES:
-            with contextlib.suppress(Rejected, ExportError):  # The model may need known sizes.
-                if any(rule_for(x, any_size.RULES) for x in subject.source.layers.values()):
-                    return replay(
-                        subject.traces.for_any_size().graph,
-                        list(map(as_input, inputs, self._specs)),
-                    )
-                return self._call(self._shared, inputs)
-        predictor = self._by_shape.get(shapes) or self._new_predictor()
-        # State that the record has missed shows in a second call.
-        outputs = self._call(predictor, inputs, calls=1 if self._has_answered else 2)
-        self._by_shape[shapes], self._has_answered = predictor, True
+    def _at_any_shape(
+        self, inputs: list[np.ndarray], state: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        shapes = tuple(x.shape for x in inputs)
+        if shapes in self._by_shape:
+            return self._call(self._by_shape[shapes], inputs, state)
+        has_room = len(self._by_shape) < _MOST_TRACES
+        if not has_room and self._can_share_a_trace:
+            with contextlib.suppress(Rejected):  # The model's own code may need known sizes.
+                return self._call(self._shared, inputs, state)
+        predictor = self._new_predictor()
+        outputs = self._call(predictor, inputs, state)
+        if has_room:
+            self._by_shape[shapes] = predictor
         return outputs
+
+    @functools.cached_property
+    def _can_share_a_trace(self) -> bool:
+        """A few of Keras's layers go wrong, with no error, on sizes that they don't know."""
+        return not any(rule_for(x, any_size.RULES) for x in self._source.layers.values())
 
     @functools.cached_property
     def _shared(self) -> Predictor:
@@ -90,17 +89,25 @@ class Oracle:
 
     def _new_predictor(self) -> Predictor:
         with LOCK:
-            return self._subject.source.predictor(self._subject.signature.raw)
+            return self._source.predictor(self._subject.signature.raw)
 
     def _call(
-        self, predictor: Predictor, inputs: Sequence[np.ndarray], calls: int = 1
+        self, predictor: Predictor, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]
     ) -> list[np.ndarray]:
-        """The outputs of the last of some calls, whose writes to variables are then undone."""
-        shapes, subject = tuple(x.shape for x in inputs), self._subject
-        if calls > 1 and (subject.random or subject.traces.at(shapes).state):
-            calls = 1  # A second call is meant to differ.
+        """The outputs from that state on, and then the new state."""
+        variables = []
+        if state:
+            trace = self._subject.traces.at(tuple(x.shape for x in inputs))
+            variables = [x.variable for x in trace.state]
         with self._restoring():
-            return [self._answer(predictor, inputs) for _ in range(calls)][-1]
+            for variable, value in zip(variables, state, strict=True):
+                variable.assign(value)
+            outputs = self._answer(predictor, inputs)
+            if not (self._has_answered or state or self._subject.random):
+                # State that the record has missed shows in a second call.
+                outputs = self._answer(predictor, inputs)
+            self._has_answered = True
+            return outputs + [np.asarray(variable.numpy()) for variable in variables]
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
@@ -110,68 +117,12 @@ class Oracle:
             yield
 
     def _answer(self, predictor: Predictor, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        tensors = list(map(tf.convert_to_tensor, inputs))
         try:
-            outputs = predictor(
-                self._subject.signature.pack(list(map(tf.convert_to_tensor, inputs)))
-            )
+            outputs = predictor(self._subject.signature.pack(tensors))
         except Exception as error:
             raise Rejected(error) from error
         return list(map(np.asarray, tree.flatten(dense(outputs))))
-
-    def as_it_is(self, case: Case) -> Case:
-        """The case for a half-precision model in its own precision."""
-        shapes = tuple(x.shape for x in case.inputs)
-        trace = self._subject.traces.at(shapes, Mode(widen=False))
-        try:
-            outputs = self._at_any_shape(case.inputs)
-        except Rejected as error:
-            raise Finding(
-                f"Keras can't predict ({case}): {gist(error)}", "", Fault.MODEL
-            ) from error
-        return dataclasses.replace(
-            case, expected=outputs, get_trace=lambda: trace, is_predicted=True
-        )
-
-    def require_agreement(self, case: Case, names: Sequence[str]) -> None:
-        """The record has to give what the model did, or it is no guide to the file."""
-        trace: Trace = case.trace
-        try:
-            actual = replay(trace.graph, case.inputs)
-        except Rejected as error:
-            raise self._misread(f"the record fails ({case}): {gist(error)}") from error
-        if len(actual) != len(case.expected):
-            counts = f"{len(case.expected)} outputs, and the record has {len(actual)}"
-            raise self._misread(f"it gives {counts}")
-        pairs = zip(case.expected, actual, strict=True)
-        found = [compare.Difference(a, b, compare.allowance(a, Policy())) for a, b in pairs]
-        tensors = list(zip(trace.graph.outputs, found, strict=True))
-        if wrong := compare.unexplained(case, tensors, Policy()):
-            name, what = names[found.index(wrong[0])], wrong[0].describe("the record")
-            raise self._misread(f"for the output {name!r} ({case}), {what}")
-
-    def _misread(self, how: str) -> Finding:
-        groups = self._subject.sample.groups if self._subject.sample else []
-        cast = [
-            f"{spec.name!r} is {x.dtype.name} in the sample and {spec.dtype} in the file"
-            for x, spec in zip(next(iter(groups), ()), self._specs, strict=False)
-            if x.dtype.kind in "biu" and x.dtype.name != spec.dtype
-        ]
-        source = self._subject.source
-        if source.has_own_predict and package_of(source.model.predict) != "keras_hub":
-            advice = (
-                "The model's class has a `predict` of its own, and Python outside `predict_step` "
-                "can't go into a file. Move those steps into `call` or `predict_step`, written "
-                "with keras.ops."
-            )
-        elif cast and source.declared is None:
-            advice = f"The input {cast[0]}. Give the sample and input_signature the same dtype."
-        else:
-            advice = (
-                "Make sure that the model's Python code does the same each time that it runs. If "
-                "it does, this is a fault in keras-rectifiers."
-            )
-        message = f"`predict` disagrees with the export's record of the model: {how}."
-        return Finding(message, advice, Fault.MODEL)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from ..options import Request
+
 
 class Limits(NamedTuple):
     rtol: float  # What passes at once, as a share of the value's scale.
@@ -20,7 +22,6 @@ LIMITS = {
     "float16": Limits(4e-3, 1e-3, 5e-4),
     "bfloat16": Limits(3e-2, 8e-3, 4e-3),
 }
-VISIBLE = 0.01  # An error of this share of an output's largest value.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Policy:
     dtype: str | None = None
     rtol: float | None = None
     atol: float | None = None
+
+    @classmethod
+    def of(cls, request: Request) -> "Policy":
+        return cls(request.dtype, request.rtol, request.atol)
 
     @property
     def is_explicit(self) -> bool:
@@ -45,7 +50,8 @@ class Policy:
             return 4 * float(limits.smallest_subnormal)
         return float(limits.smallest_normal) / float(np.finfo("float32").eps)
 
-    def explicit_allowance(self, own: str, scale: float) -> float:
+    def tolerance(self, own: str, scale: float) -> float:
+        """What `rtol` and `atol` mean for a float file, for a tensor of that largest magnitude."""
         rtol = LIMITS[self.precision(own)].rtol if self.rtol is None else self.rtol
         return (self.atol or 0.0) + rtol * scale
 

@@ -1,196 +1,103 @@
-"""Judging a quantized file, whose errors are a matter of degree. docs/int8.md has the reasons."""
+"""The judge of a quantized file, whose errors are a matter of degree."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import final
 
-import numpy as np
-
-from ..aliases import TfTensor
-from ..capture.record import Tensor
-from ..capture.replay import replay
 from ..findings import Finding
 from ..report import Report
-from . import compare
-from .cases import Case
-from .columns import Columns
-from .decisions import MOST_LOSS, MOST_MISSES, MOST_MISSES_IN_A_CLASS, Agreement, Decisions
-from .meanings import Form, Meaning, are_probabilities, meaning_of, ranked_for
+from . import enlarged
+from .episodes import Episode, Kind
+from .filling import Filling
+from .judge import Judge
+from .meanings import meaning_of
+from .player import Played, Player
+from .policy import Policy
+from .reference import Reference
+from .tally import Limit, Tally
 
-_QUANTITY = 0.05  # For each column of a regression. R² then falls by 0.0025 at most.
-_VECTOR = 0.15  # For an embedding or class scores as a whole. The cosine stays above 0.988.
-_COMPONENT = 0.25  # For each column of an embedding.
-_DIVERGENCE = 0.05  # For a language model, in nats. The perplexity rises by about 5%.
-_WIDE = 64  # From this many columns on, numbers are taken for an embedding.
-_LEAST_SPREAD = 0.5  # Its columns are held to at least this share of their median spread.
-_MANY_CLASSES = 256  # So many logits aren't separate quantities, whatever else they are.
 _FEWEST_EXAMPLES = 100  # With fewer, even the interval of an error can't be trusted.
-_CLASS_SCORES = (Form.PROBABILITIES, Form.LOGITS, Form.NEXT_TOKEN)
-_FLAGS = (Form.FLAG_PROBABILITIES, Form.FLAG_LOGITS)
+_MOST_CLASSES_NAMED = 5
 
 
-class Limit(NamedTuple):
-    """
-    Attributes:
-        excess: How far the file's rounding is above what a search aims for, as a factor. The aim
-            is inside the limit, so that new data meets the limit too.
-        growth_needed: How many times larger the sample must be to show that the limit is met.
-    """
-
-    is_met: bool
-    excess: float
-    growth_needed: float
-    complaint: str
+def episodes_to_judge(reference: Reference, real: Iterable[Episode]) -> Iterator[Episode]:
+    """Real examples, larger ones, and generated ones on which the file only has to run."""
+    yield from real
+    yield from enlarged.episodes(reference)
+    yield from (Episode([step]) for step in reference.kept_steps() if step.kind is Kind.ORDINARY)
 
 
-def judge(
-    answers: Iterable[tuple[Case, Sequence[np.ndarray]]],
-    names: Sequence[str],
-    objective: str | None,
-    rtol: float | None,
-    report: Report,
-) -> list[Limit]:
-    """Fill in `report`, from cases that each come with the file's outputs."""
-    tallies: list[_Tally] = []
-    for case, actual in answers:
-        tallies = tallies or [
-            _Tally(name, index, meaning_of(case, index, objective))
-            for index, name in enumerate(names[: len(case.expected)])
-        ]
-        report.examples += case.rows - case.repeats
-        for tally, ours, theirs in zip(tallies, case.expected, actual, strict=False):
-            tally.add(case, ours, theirs)
-    limits = [limit for tally in tallies for limit in tally.conclude(rtol, report)]
-    report.max_scaled_error = max(report.output_errors.values())
-    report.max_abs_error = max(tally.largest for tally in tallies)
-    growth = max(limit.growth_needed for limit in limits)
-    needed = max(math.ceil(min(growth, 1e6) * report.examples), _FEWEST_EXAMPLES)
-    if needed > report.examples and all(limit.is_met for limit in limits):
-        report.inconclusive, report.examples_needed = True, needed
-    return limits
-
-
-class _Tally:
-    """All that is measured of one output."""
-
-    def __init__(self, name: str, index: int, meaning: Meaning) -> None:
-        self.name, self.index, self.meaning, self.largest = name, index, meaning, 0.0
-        self.columns, self.decisions = Columns(), Decisions()
-        self.divergences: list[float] = []
-
-    def add(self, case: Case, ours: np.ndarray, theirs: np.ndarray) -> None:
-        if ours.shape != theirs.shape:
-            raise Finding(
-                f"The output {self.name!r} has shape {list(theirs.shape)} in the file and "
-                f"{list(ours.shape)} in Keras ({case})."
-            )
-        ours, theirs, form = np.atleast_1d(ours), np.atleast_1d(theirs), self.meaning.form
-        if case.repeats and len(ours) == case.rows:
-            ours, theirs = ours[: -case.repeats], theirs[: -case.repeats]
-        self.largest = max(self.largest, float(compare.distance(ours, theirs).max(initial=0)))
-        if form is Form.LABELS:
-            if ours.dtype == object:
-                ours, theirs = compare.as_text(ours), compare.as_text(theirs)
-            self.decisions.add(ours, theirs, self._scores(case, ours), ours.dtype == bool)
-            return
-        self.columns.add(ours, theirs)
-        if form not in (Form.NUMBERS, Form.QUANTITIES) and ours.size:
-            ours, theirs = _logits(ours, form), _logits(theirs, form)
-            self.decisions.add(ours.argmax(-1), theirs.argmax(-1), ours, form in _FLAGS)
-        if form is Form.NEXT_TOKEN and ours.size:
-            ours, theirs = _log_softmax(ours), _log_softmax(theirs)
-            each = (np.exp(ours) * (ours - theirs)).sum(-1)
-            self.divergences += each.reshape(len(each), -1).mean(1).tolist()
-
-    def _scores(self, case: Case, labels: np.ndarray) -> np.ndarray | None:
-        """The logits behind labels, which show the near ties."""
-        if (wanted := ranked_for(case, self.index)) is None:
-            return None
-        found = []
-
-        def watch(tensor: Tensor, value: TfTensor) -> None:
-            if tensor is wanted:
-                found.append(np.asarray(value, float)[: len(labels)])
-
-        replay(case.trace.graph, case.inputs, watch=watch)
-        if not found or found[0].shape[:-1] != labels.shape:
-            return None
-        form = Form.PROBABILITIES if are_probabilities(found[0]) else Form.LOGITS
-        return _logits(found[0], form)
-
-    def conclude(self, rtol: float | None, report: Report) -> Iterator[Limit]:
-        (form, is_certain), name = self.meaning, self.name
-        is_embedding = self.columns.width >= _WIDE and form is not Form.QUANTITIES
-        worst, whole = self.columns.estimates(_LEAST_SPREAD if is_embedding else 0)
-        is_scores = form in _CLASS_SCORES and (is_certain or self.columns.width >= _MANY_CLASSES)
-        error = whole if is_scores else worst
-        report.output_errors[name], report.error_intervals[name] = error.value, error.interval
-        if agreement := self.decisions.result():
-            report.top1_agreement[name] = agreement.top1
-            report.clear_agreement[name] = 1 - agreement.misses
-            report.agreement_intervals[name] = agreement.interval
-        if form is Form.LABELS:
-            share = report.output_errors[name] = 1 - agreement.top1 if agreement else 0.0
-            del report.error_intervals[name]
-            if rtol is not None:
-                yield _share(share, rtol, f"{share:.1%} of the labels of {name!r} differ")
-                return
-        if rtol is not None:
-            limits = [(error, rtol)]
-        elif form is Form.NEXT_TOKEN:
-            yield self._divergence(report)
-            return
-        elif is_scores:
-            limits = [(whole, _VECTOR)]
-        elif is_embedding or (is_certain and form in _FLAGS):
-            limits = [(worst, _COMPONENT), (whole, _VECTOR)]
-        else:
-            limits = [(worst, _QUANTITY)]
-        for estimate, most in limits:
-            what = "a column of " if estimate is worst else ""
-            complaint = (
-                f"In the file, {what}{name!r} is off by {estimate.value:.3g} of its spread, where "
-                f"{most:g} is allowed."
-            )
-            excess = estimate.value / (0.9 * most or 1e-30)
-            yield Limit(estimate.value <= most, excess, estimate.growth_needed(most), complaint)
-        if agreement and rtol is None:
-            yield from self._decided(agreement)
-
-    def _decided(self, agreement: Agreement) -> Iterator[Limit]:
-        misses, (label, share) = agreement.misses, agreement.worst_class
-        what = f"of the decisions of {self.name!r} differ from Keras's, near ties aside"
-        growth = agreement.growth_needed if self.meaning.is_certain else 0
-        yield _share(misses, MOST_MISSES, f"{misses:.1%} {what}")._replace(growth_needed=growth)
-        cost = f"The changed decisions of {self.name!r} cost {agreement.loss:.1%} of accuracy"
-        yield _share(agreement.loss, MOST_LOSS, cost)
-        yield _share(share, MOST_MISSES_IN_A_CLASS, f"For the class {label}, {share:.1%} {what}")
-
-    def _divergence(self, report: Report) -> Limit:
-        mean = float(np.mean(self.divergences))
-        said = f"The next token's distribution is {mean:.3g} nats from Keras's"
-        report.notes.append(
-            f"{said}, which adds about {math.expm1(min(mean, 9)):.1%} to perplexity."
+@final
+class QualityJudge(Judge):
+    def __init__(
+        self, reference: Reference, player: Player, policy: Policy, report: Report
+    ) -> None:
+        super().__init__(reference, player, policy, report)
+        objective, self._count = (
+            reference.subject.source.objective,
+            len(reference.interface.outputs),
         )
-        complaint = f"{said}, where {_DIVERGENCE:g} is allowed."
-        return Limit(mean <= _DIVERGENCE, math.sqrt(abs(mean) / (0.9 * _DIVERGENCE)), 0, complaint)
+        self._real: list[Tally] = []
+        self._enlarged: list[Tally] = []
+        for index, name in enumerate(reference.interface.outputs):
+            meaning = meaning_of(reference.first, index, objective)
+            self._real.append(Tally(name, index, meaning))
+            self._enlarged.append(Tally(name, index, meaning))
+        self._filling = Filling([x.start for x in reference.interface.carried])
+        self._limits: list[Limit] = []
+        self._enlarged_limits: list[Limit] = []
 
+    def take(self, played: Played) -> None:
+        step, outputs = played.step, played.outputs
+        if step.kind is Kind.ORDINARY:
+            self.counts.ran(step)
+            self.counts.leave_out("generated, so they only had to run", step.rows)
+            return
+        is_real = step.kind is Kind.SAMPLE
+        if is_real and self.reference.interface.is_stream:
+            self._filling.see(step.expected[self._count :])
+        judged = self.counts.compare(step, {})
+        if not judged.any():
+            return
+        if is_real:
+            self.report.examples += int(judged.sum())
+        for tally in self._real if is_real else self._enlarged:
+            tally.add(step, step.expected[tally.index], outputs[tally.index])
 
-def _share(share: float, most: float, what: str) -> Limit:
-    """Such a share grows about with the square of the rounding. The aim is half the limit."""
-    excess = math.sqrt(share / (most / 2 or 1e-30))
-    return Limit(share <= most, excess, 0, f"{what}, where {100 * most:g}% is allowed.")
+    def measure(self) -> float:
+        """Fill in the errors. Gives the most by which one is above what a search aims for."""
+        report, rtol = self.report, self.policy.rtol
+        self._limits = [limit for tally in self._real for limit in tally.conclude(rtol, report)]
+        self._enlarged_limits = [tally.on_enlarged_inputs(rtol) for tally in self._enlarged]
+        report.max_scaled_error = max(report.output_errors.values())
+        report.max_abs_error = max(tally.largest for tally in self._real)
+        return max(limit.excess for limit in self._limits + self._enlarged_limits)
 
-
-def _logits(y: np.ndarray, form: Form) -> np.ndarray:
-    y = y.astype(float)
-    if form is Form.PROBABILITIES:
-        return np.log(np.maximum(y, 1e-30))
-    if form is Form.FLAG_PROBABILITIES:
-        return _logits(np.stack([1 - y, y], axis=-1), Form.PROBABILITIES)
-    return np.stack([np.zeros_like(y), y], axis=-1) if form is Form.FLAG_LOGITS else y
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    logits = logits - logits.max(-1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    def conclude(self) -> None:
+        report = self.report
+        for limit in self._limits:
+            if not limit.is_met:
+                raise Finding(limit.complaint)
+        growth = max(limit.growth_needed for limit in self._limits)
+        needed = max(math.ceil(min(growth, 1e6) * report.examples), _FEWEST_EXAMPLES)
+        if needed > report.examples:
+            report.inconclusive, report.examples_needed = True, needed
+        for limit in self._enlarged_limits:
+            if not limit.is_met:
+                report.lacks(
+                    f"for inputs larger than the sample's: at {enlarged.GAIN} times its spread, "
+                    f"{limit.complaint}. Calibrate on the largest inputs that the file will meet."
+                )
+        for tally in self._real:
+            if unseen := tally.unseen_classes():
+                more = " and others" if len(unseen) > _MOST_CLASSES_NAMED else ""
+                report.lacks(
+                    f"for {tally.name!r}: Keras never gave the class "
+                    f"{', '.join(unseen[:_MOST_CLASSES_NAMED])}{more} on the examples that were "
+                    "judged. Add some of each class to the sample."
+                )
+        if not self._filling.is_full:
+            report.lacks(
+                "for the state: the sample is too short to fill it, and then go on for as long "
+                "again. Give a longer stream."
+            )

@@ -7,8 +7,10 @@ value within rounding of a tie or a jump lands on each side of it in turn.
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from ..aliases import TfTensor
 from ..capture.record import LOOPS, Graph, Tensor, TfOp
 from ..capture.replay import Rejected, Watch, replay, run_op
 from ..inputs.sizes import most_turns
-from .cases import Case
+from .episodes import Step
 from .policy import LIMITS, Policy
 
 _SEEDS = 8
@@ -51,16 +53,28 @@ _RIGHT_TO_ONE = {"Cos", "Elu", "LogSoftmax", "Selu", "Sin", *_ENTROPIES}
 _COARSE_IN_RUNTIMES = {"Erfc", "Expm1", "Sigmoid"}
 
 
+@dataclass(frozen=True)
+class _InLoops:
+    """A long loop is traced once for all the runs with one key. Its noise is new in each turn."""
+
+    key: Hashable
+    run: Callable[[TfOp, Sequence[TfTensor]], Sequence[Any]] = field(compare=False)
+
+    def __call__(self, op: TfOp, inputs: Sequence[TfTensor]) -> Sequence[Any]:
+        return self.run(op, inputs)
+
+
 class NoisyRun:
-    """One way to run a case with noise. If `is_coarse`, a runtime's shortcuts are part of it."""
+    """One way to run a step with noise. If `is_coarse`, a runtime's shortcuts are part of it."""
 
     def __init__(
-        self, case: Case, policy: Policy, varying: set[Tensor], seed: int, sign: int, coarse: bool
+        self, step: Step, policy: Policy, varying: set[Tensor], seed: int, sign: int, coarse: bool
     ) -> None:
-        self._case, self._policy, self._varying = case, policy, varying
+        self._graph, self._fed = step.trace.graph, step.fed
+        self._policy, self._varying = policy, varying
         self._rng, self._sign, self.is_coarse = np.random.default_rng(seed), sign, coarse
         # A loop that waits for its values to settle only ends if each turn has the same noise.
-        self._is_steady = any(map(_waits_on_values, case.trace.graph.all_ops()))
+        self._is_steady = any(map(_waits_on_values, self._graph.all_ops()))
         self._starts: dict[tuple[TfOp | None, int], int] = {}
         self._op: TfOp | None = None
         self._draws = 0
@@ -68,10 +82,12 @@ class NoisyRun:
         self._largest = 2**21 if seed < _SEEDS // 4 else math.inf
 
     def __call__(self, watch: Watch) -> None:
-        inputs = list(map(self._narrowed, self._case.inputs))
+        inputs = list(map(self._narrowed, self._fed))
+        key = self if self._is_steady else (self._policy.dtype, self.is_coarse, self._largest)
         # The noise may push an index out of its table.
         with contextlib.suppress(Rejected), np.errstate(all="ignore"):
-            replay(self._case.trace.graph, inputs, self._step, watch, most_turns(inputs))
+            turns = most_turns(inputs)
+            replay(self._graph, inputs, self._step, watch, turns, _InLoops(key, self._step))
 
     def _draw(self, like: TfTensor, size: float) -> Any:
         pool, self._draws = _pool(), self._draws + 1
@@ -124,6 +140,12 @@ class NoisyRun:
                 else x
                 for tensor, x in zip(op.inputs, inputs, strict=True)
             ]
+        if op.type.startswith("FusedBatchNorm"):  # Its offset is a term too, and may cancel.
+            inputs = [
+                *inputs[:2],
+                self._scaled(_shaped(inputs[2], op.inputs[2]), per_step),
+                *inputs[3:],
+            ]
         y, *others = run_op(op, inputs)
         y = _shaped(y, op.outputs[0])
         if is_long:
@@ -164,15 +186,14 @@ class NoisyRun:
         return _unless_whole(y, moved)  # Sizes are worked out from such numbers.
 
 
-def noisy_runs(case: Case, policy: Policy, coarse: bool) -> Iterator[NoisyRun]:
-    """Each run is followed by its opposite."""
-    varying = case.trace.graph.varying()
-    for seed in range(_SEEDS):
-        yield from (NoisyRun(case, policy, varying, seed, sign, coarse) for sign in (1, -1))
-
-
-def has_coarse_ops(case: Case) -> bool:
-    return any(op.type in _COARSE_IN_RUNTIMES for op in case.trace.graph.all_ops())
+def noisy_runs(step: Step, policy: Policy) -> Iterator[NoisyRun]:
+    """Each run is followed by its opposite, and then by both with a runtime's shortcuts."""
+    graph = step.trace.graph
+    varying, kinds = graph.varying(), [False]
+    if any(op.type in _COARSE_IN_RUNTIMES for op in graph.all_ops()):
+        kinds.append(True)
+    for seed, coarse, sign in itertools.product(range(_SEEDS), kinds, (1, -1)):
+        yield NoisyRun(step, policy, varying, seed, sign, coarse)
 
 
 @functools.cache

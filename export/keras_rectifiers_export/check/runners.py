@@ -1,14 +1,12 @@
 """Opening an exported file and running it, as a server would."""
 
-import contextlib
-import json
 import math
 import pickle
 import re
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +16,10 @@ import onnxruntime
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from .. import layer_map
 from ..errors import UsageError, gist
 from ..findings import Finding
 from ..loading import saved_model
 from ..report import TensorInfo
-
-Replacements = Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]
 
 _WEIGHT_TYPES = ("bfloat16", "float16", "float32", "float64", "int8", "uint8")
 _RUN = """
@@ -57,7 +52,6 @@ class OnnxFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._replaced: Mapping[str, np.dtype] = {}
-        self.replacements: Replacements = lambda inputs: {}
         self._inspect()
         try:
             onnx.checker.check_model(path)
@@ -82,16 +76,9 @@ class OnnxFile:
                 model.graph.input.append(given)
         return model
 
-    def take_as_inputs(self, dtypes: Mapping[str, np.dtype], values: Replacements) -> None:
-        """From now on these values aren't computed. `values` gives them, for the model's inputs."""
-        self._replaced, self.replacements, self._session = dtypes, values, None
-
-    @property
-    def channels_first(self) -> list[str]:
-        """The inputs and outputs that it says it has in that order."""
-        with contextlib.suppress(ValueError, TypeError):
-            return list(json.loads(self.metadata.get(layer_map.CHANNELS_FIRST_KEY, "[]")))
-        return []
+    def take_as_inputs(self, dtypes: Mapping[str, np.dtype]) -> None:
+        """From now on these values aren't computed, but fed under their `given_name`."""
+        self._replaced, self._session = dtypes, None
 
     def _inspect(self) -> None:
         model = self.read()
@@ -158,6 +145,25 @@ class OnnxFile:
         self._session = None
 
 
+class Copy:
+    """A file that also returns the values in `names`, or all of them."""
+
+    def __init__(self, file: OnnxFile, names: Sequence[str] | None) -> None:
+        model = file.read()
+        made = dict.fromkeys(name for node in model.graph.node for name in node.output if name)
+        self.names = list(made) if names is None else [x for x in dict.fromkeys(names) if x in made]
+        listed = {y.name for y in model.graph.output}
+        for name in self.names:
+            if name not in listed:
+                model.graph.output.append(onnx.ValueInfoProto(name=name))
+        self._session = file.session_for(model)
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if not self.names:
+            return {}
+        return dict(zip(self.names, self._session.run(self.names, feed), strict=True))
+
+
 def given_name(name: str) -> str:
     """That of the input which `take_as_inputs` adds for a value."""
     return f"{name}/given"
@@ -208,8 +214,6 @@ class SavedModel:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metadata: dict[str, str] = {}
-        self.channels_first: list[str] = []
-        self.replacements: Replacements = lambda inputs: {}
         if not saved_model.is_one(path):
             raise _not_an_export(path, "it holds no saved_model.pb")
         self._loaded = saved_model.load(path)  # It owns the signature's variables.

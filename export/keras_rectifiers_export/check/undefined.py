@@ -8,11 +8,12 @@ import ml_dtypes
 import numpy as np
 
 from ..aliases import TfTensor
-from ..capture.record import MOVES, TfOp
+from ..capture.record import MOVES, Tensor, TfOp
 from ..capture.replay import Rejected, replay, run_op
+from ..capture.trace import Trace
 from ..inputs.sizes import most_turns
-from .cases import Case
-from .policy import LIMITS, Policy
+from .episodes import Step, rows_with
+from .policy import LIMITS, Policy, is_float
 
 # What these do with a NaN depends on the order in which a kernel happens to work.
 _UNSPECIFIED_ON_NAN = (
@@ -21,58 +22,80 @@ _UNSPECIFIED_ON_NAN = (
 )
 
 
-class _Rows:
-    """The examples in which something was found."""
-
-    def __init__(self, count: int) -> None:
-        self.found = np.zeros(count, bool)
-
-    def note(self, places: np.ndarray) -> None:
-        if places.shape[:1] == self.found.shape:
-            self.found |= places.any(axis=tuple(range(1, places.ndim)))
-        elif places.any():
-            self.found[:] = True
-
-
-def undefined_rows(case: Case, policy: Policy) -> np.ndarray:
+def undefined_rows(step: Step, policy: Policy) -> np.ndarray:
     """Where a layer overflows, a float doesn't fit the integer it is cast to, or NaN is ranked."""
-    rows, graph = _Rows(case.rows), case.trace.graph
-    watched = {tensor for tap, tensor in case.trace.taps.items() if tap.kind == "output"}
-    watched |= set(graph.outputs)
+    graph, rows = step.trace.graph, np.zeros(step.rows, bool)
+    watched = _layer_outputs(step.trace) | set(graph.outputs)
+    masked = _with_own_infinities(step)
 
-    def step(op: TfOp, inputs: Sequence[TfTensor]) -> Sequence[Any]:
+    def note(flags: np.ndarray) -> None:
+        rows[:] |= rows_with(flags, step.rows)
+
+    def run(op: TfOp, inputs: Sequence[TfTensor]) -> Sequence[Any]:
         results = run_op(op, inputs)
         if op.type == "Cast" and op.inputs[0].dtype.is_floating and op.outputs[0].dtype.is_integer:
             x, limits = np.trunc(np.asarray(inputs[0], float)), op.outputs[0].dtype
-            rows.note(~((x >= limits.min) & (x <= limits.max)))
+            note(~((x >= limits.min) & (x <= limits.max)))
         for tensor, x in zip(op.inputs, inputs, strict=True):
-            if op.type.startswith(_UNSPECIFIED_ON_NAN) and tensor.dtype.is_floating:
-                rows.note(np.isnan(np.asarray(x)))
-            # To return an infinity is an answer like any other, and to compute with one isn't.
-            if tensor in watched and tensor.dtype.is_floating and op.type not in MOVES:
-                rows.note(np.isinf(np.asarray(x)))
-        for tensor, value in zip(op.outputs, results, strict=True):
-            if case.gain > 1 and tensor.dtype.name in LIMITS and tensor in watched:
-                largest = float(ml_dtypes.finfo(policy.precision(tensor.dtype.name)).max)
-                rows.note(~(np.abs(np.asarray(value)) <= largest))
+            if not tensor.dtype.is_floating:
+                continue
+            if op.type.startswith(_UNSPECIFIED_ON_NAN):
+                note(np.isnan(np.asarray(x)))
+            # To return an overflow is an answer like any other, and to compute with one isn't.
+            if tensor in watched and tensor not in masked and op.type not in MOVES:
+                note(np.isinf(np.asarray(x)))
         return results
 
+    def watch(tensor: Tensor, value: TfTensor) -> None:
+        if step.gain > 1 and tensor in watched and tensor.dtype.name in LIMITS:
+            y = np.asarray(value)
+            fits = np.abs(y) <= float(ml_dtypes.finfo(policy.precision(y.dtype.name)).max)
+            note(~(fits | np.isinf(y)) if tensor in masked else ~fits)
+
     with contextlib.suppress(Rejected), np.errstate(all="ignore"):
-        replay(graph, case.inputs, step, most_turns=most_turns(case.inputs), step_in_loops=run_op)
-    return rows.found
+        replay(graph, step.fed, run, watch, most_turns(step.inputs), step_in_loops=run_op)
+    return rows
 
 
-def rows_with_nan(case: Case) -> tuple[np.ndarray, str | None]:
-    """The examples for which some layer gives NaN, and the first such layer."""
-    rows, culprits = _Rows(case.rows), []
-    outputs = {tensor for tap, tensor in case.trace.taps.items() if tap.kind == "output"}
-    makers = {y: op.layer for op in case.trace.graph.ops for y in op.outputs if y in outputs}
+def _with_own_infinities(step: Step) -> set[Tensor]:
+    """The tensors after an infinity that is put there on purpose, as a mask's is."""
+    graph = step.trace.graph
+    found = {x for x, array in zip(graph.inputs, step.fed, strict=True) if _has_infinity(array)}
+    # On enlarged inputs, a logarithm's 0 is an underflow, and no mask.
+    logarithms = ("Log", "Log1p") if step.gain == 1 else ()
+    for op in graph.ops:
+        inner = [op, *(x for body in op.bodies for x in body.all_ops())]
+        constants = [x for each in inner for x in each.inputs if x.value is not None]
+        is_source = any(each.type in logarithms for each in inner) or any(
+            x.dtype.is_floating and _has_infinity(np.asarray(x.value)) for x in constants
+        )
+        if is_source or not found.isdisjoint(op.inputs):
+            found.update(op.outputs)
+    return found
 
-    def watch(tensor: Any, value: Any) -> None:
+
+def _has_infinity(array: np.ndarray) -> bool:
+    return is_float(array) and bool(np.isinf(array).any())
+
+
+def _layer_outputs(trace: Trace) -> set[Tensor]:
+    return {tensor for tap, tensor in trace.taps.items() if tap.kind == "output"}
+
+
+def rows_with_nan(trace: Trace, fed: Sequence[np.ndarray]) -> tuple[np.ndarray, str | None]:
+    """The examples for which some step gives NaN, and the layer of the first such step."""
+    rows, culprits = np.zeros(len(fed[0]), bool), []
+    watched = _layer_outputs(trace) | set(trace.graph.outputs)
+    for op in trace.graph.ops:
+        if op.type.startswith(_UNSPECIFIED_ON_NAN):
+            watched.update(op.inputs)
+    makers = {y: op.layer for op in trace.graph.ops for y in op.outputs if y in watched}
+
+    def watch(tensor: Tensor, value: TfTensor) -> None:
         if tensor in makers and tensor.dtype.is_floating and (nan := np.isnan(value)).any():
-            rows.note(nan)
+            rows[:] |= rows_with(nan, len(rows))
             culprits.append(makers[tensor])
 
     with contextlib.suppress(Rejected):
-        replay(case.trace.graph, case.inputs, watch=watch)
-    return rows.found, next(iter(culprits), None)
+        replay(trace.graph, fed, watch=watch, most_turns=most_turns(fed[:1]))
+    return rows, next(iter(culprits), None)

@@ -231,15 +231,20 @@ class Builder:
                 shapes.refine(
                     result, [None, *(n if isinstance(n, int) else None for n in dims(last))]
                 )
-                results[index] = self._sized_if_empty(result, last, [*state, *outer])
+                results[index] = self.sized_if_empty(result, dims(last), [*state, *outer])
         return results
 
-    def _sized_if_empty(self, stack: ir.Value, item: ir.Value, known: list[ir.Value]) -> ir.Value:
-        """After no turns, onnxruntime gives 0 for each size of an item that isn't fixed."""
+    def sized_if_empty(
+        self, stack: ir.Value, item: Sequence[Dim], known: list[ir.Value]
+    ) -> ir.Value:
+        """After no turns, onnxruntime gives 0 for each size of an item that isn't fixed.
+
+        `item` are those sizes, which are looked for in the shapes of the `known` values.
+        """
         shaped = (x for x in known if x.shape is not None)
         sources = {n: (x, axis) for x in shaped for axis, n in enumerate(dims(x))}
         sizes, is_empty = self.sizes(stack), self.cast(self.Equal(self.size(stack, 0), 0), "int64")
-        for axis, size in enumerate(dims(item), 1):
+        for axis, size in enumerate(item, 1):
             found = [sources[n] for n in shapes.alternatives(size) if n in sources]
             if found and isinstance(size, str):
                 # With one size unknown, shape inference would take it for the one that it was.

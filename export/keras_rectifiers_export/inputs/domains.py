@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..capture.constants import table_of
+from ..capture.constants import Constants, table_of
 from ..capture.record import MOVES, Graph, Tensor, TfOp
 
 _COMPARISONS = {"Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"}
 _LIMITS = {"ClipByValue", "Maximum", "Minimum", "LowerBound", "UpperBound"}
+_WRAPS = {"FloorDiv", "FloorMod", "Mod", "TruncateMod"}
 _GUARDS = {"Bucketize", "IsFinite", "IsNan"}
 _SHAPE_ONLY = {"Shape", "Size", "Rank", "ZerosLike", "OnesLike"}
 
@@ -22,11 +23,12 @@ class Domain:
 
     Attributes:
         rows: The sizes of the tables and one-hot encodings that the input indexes.
-        constants: The numbers that it is compared with.
+        constants: The numbers that it is compared with, or wrapped by.
         keys: The vocabularies that it is looked up in.
         is_split: Whether it is text that the model splits into tokens.
         is_guarded: Whether it is tested in a way that can keep a NaN out.
         takes_negatives, takes_too_large: False if a table rejects such an index.
+        centre, spread: What the model standardizes each column by, if it does.
     """
 
     rows: set[int] = field(default_factory=set)
@@ -36,6 +38,8 @@ class Domain:
     is_guarded: bool = False
     takes_negatives: bool = True
     takes_too_large: bool = True
+    centre: np.ndarray | None = None
+    spread: np.ndarray | None = None
 
 
 def domains(graph: Graph) -> list[Domain]:
@@ -46,7 +50,33 @@ def domains(graph: Graph) -> list[Domain]:
             readers[x].append(op)
         if op.type in ("Cast", "Identity", "Reshape") and _value(op.inputs[0], known) is not None:
             known[op.outputs[0]] = _value(op.inputs[0], known)
-    return [_follow(x, readers, known) for x in graph.inputs]
+    found, constants = [], Constants(graph.ops)
+    for x in graph.inputs:
+        found.append(domain := _follow(x, readers, known))
+        if standard := _standardization(x, readers, constants):
+            domain.centre, domain.spread = standard
+    return found
+
+
+def _standardization(
+    x: Tensor, readers: dict[Tensor, list[TfOp]], constants: Constants
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The two vectors, if the model begins with `(x - centre) / spread`, as Normalization does."""
+    vectors: list[np.ndarray] = []
+    while len(vectors) < 2 and len(steps := [o for o in readers[x] if o.type != "Shape"]) == 1:
+        (op,) = steps
+        if op.type not in ("Cast", "Identity"):
+            is_next = op.type == ("RealDiv" if vectors else "Sub") and op.inputs[0] is x
+            value = constants.value_of(op.inputs[1]) if is_next else None
+            if value is None or not x.shape or len(x.shape) < 2:
+                return None
+            vector = np.atleast_1d(np.asarray(value, float))
+            if vector.size != vector.shape[-1] or vector.size not in (1, x.shape[-1]):
+                return None
+            vectors.append(vector.ravel())
+        x = op.outputs[0]
+    is_whole = len(vectors) == 2 and all(np.isfinite(vector).all() for vector in vectors)
+    return (vectors[0], vectors[1]) if is_whole else None
 
 
 def _value(x: Tensor, known: dict[Tensor, Any]) -> Any:
@@ -63,7 +93,7 @@ def _follow(start: Tensor, readers: dict[Tensor, list[TfOp]], known: dict[Tensor
             numbers = [np.ravel(v) for v in others if v is not None and _is_number(v)]
             onward = (scale, shift) if op.type in MOVES else None
             domain.is_guarded |= op.type in _COMPARISONS | _GUARDS
-            if op.type in _COMPARISONS | _LIMITS or op.type == "Bucketize":
+            if op.type in _COMPARISONS | _LIMITS | _WRAPS or op.type == "Bucketize":
                 for values in [op.attrs["boundaries"]] if op.type == "Bucketize" else numbers:
                     domain.constants |= {(float(c) - shift) / scale for c in values[:256]}
                 onward = (scale, shift) if op.type in _LIMITS else None

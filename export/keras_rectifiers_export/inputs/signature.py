@@ -43,6 +43,10 @@ class Signature:
     def pack(self, flat: Sequence[Any]) -> Any:
         return tree.pack_sequence_as(self.structure, list(flat))
 
+    def with_batch(self, rows: int | None) -> "Signature":
+        inputs = [dataclasses.replace(x, shape=(rows, *x.shape[1:])) for x in self.inputs]
+        return dataclasses.replace(self, inputs=inputs)
+
 
 def resolve(
     source: Source, sample: Any, given: Any, across: bool = False
@@ -130,8 +134,7 @@ def _signature(source: Source, found: Sequence[Arrays], given: Any) -> Signature
     signature = _with_any_batch(source, found, given)
     if (batch := source.stateful_batch) is None or given is not None:
         return signature
-    fixed = [dataclasses.replace(x, shape=(batch, *x.shape[1:])) for x in signature.inputs]
-    return dataclasses.replace(signature, inputs=fixed)
+    return signature.with_batch(batch)
 
 
 def _with_any_batch(source: Source, found: Sequence[Arrays], given: Any) -> Signature:

@@ -69,7 +69,7 @@ def _has_empty(tensors: Sequence[TfTensor]) -> bool:
 
 def most_turns(inputs: Sequence[np.ndarray]) -> int:
     """A loop that waits for its values to settle may never end on made-up or noisy ones."""
-    return _MOST_TURNS + 4 * max(max(x.shape) for x in inputs)
+    return _MOST_TURNS + 4 * max(max(x.shape, default=0) for x in inputs)
 
 
 class InputSizes:
@@ -95,6 +95,13 @@ class InputSizes:
         self.sizes = axes.sizes_of(self.inputs, axes.shapes(self._specs, accepted))
         if not self.shares_rows:
             self.sizes = self._with_rows_apart(self.sizes)
+
+    def smallest_trace(self) -> Trace:
+        """The model at `sizes`."""
+        try:
+            return self.subject.traces.at(axes.shapes(self.inputs, self.sizes))
+        except Rejected as error:
+            raise self.subject.cannot_run(error) from error
 
     def _accepted(self) -> dict[str, int]:
         tried: list[dict[str, int]] = []

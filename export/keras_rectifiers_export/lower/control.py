@@ -11,7 +11,7 @@ import tensorflow as tf
 from ..aliases import DType
 from ..capture.record import Graph, Tensor, TfOp
 from ..graph.builder import Builder
-from ..graph.values import constant, dims, numpy_type, scalar
+from ..graph.values import Dim, constant, dims, numpy_type, scalar
 from .ops.reductions import largest
 from .ops.scatter import scatter
 from .registry import handles
@@ -165,17 +165,26 @@ def loop(op: Builder, node: TfOp, inputs: Sequence[Any], convert: Convert) -> li
         placed = dict(zip(carried, values, strict=True))
         return [placed.get(position) for position in range(len(first))]
 
+    item_sizes: dict[int, Sequence[Dim]] = {}  # Of the carried lists that start with no items.
+
     def turn(op: Builder, _: ir.Value, *values: ir.Value) -> list[ir.Value]:
         results = convert(op, body, spread(values))
         if not all(isinstance(y, ir.Value | _Write) for y in results):
             raise NotImplementedError
         after = [results[position] for position in carried]
+        for position, stack in zip(carried, after, strict=True):
+            if isinstance(first[position], _Unwritten) and stack.shape is not None:
+                item_sizes[position] = dims(stack)[1:]
         written = [x for p in writes for x in (results[p].index, results[p].item)]
         return [*convert(op, condition, spread(after)), *after, *written]
 
     (going,) = convert(op, condition, spread(state))
     results = op.loop(None, going, state, turn, sizes)
     outputs, stacked = spread(results[: len(carried)]), iter(results[len(carried) :])
+    known = [x for x in inputs if isinstance(x, ir.Value)]
+    for position, item in item_sizes.items():
+        if outputs[position].shape is not None:
+            outputs[position] = op.sized_if_empty(outputs[position], item, known)
     for position, write in writes.items():
         indices, items, length = next(stacked), next(stacked), first[position].length
         shape = op.Shape(items, start=1)

@@ -22,6 +22,7 @@ from ..graph.values import (
     rank,
 )
 from .blocked_layout import follows_convolution
+from .precision import is_modest_in_float16
 from .tied_tables import tied_products
 
 # (x + shift)·W rounds worse as x·W + shift·W when a large shift cancels x, as a mean does.
@@ -56,7 +57,13 @@ def fold_affine(model: ir.Model, run: Run) -> Counter[str]:
     for product, _ in tied_products(model):
         value_info(operands(product)[1]).is_tied = True
     # Backwards first, which is always exact and has no bias to add.
-    for fold in (_into_producer, _into_reader, *([_into_batch_normalization] if run.cpu else [])):
+    folds = [_into_producer, _into_reader]
+    if run.dtype == "float16":
+        # What a scale takes is raw, such as an income, and would be cast where its result was.
+        folds = [_into_half_producer]
+    if run.cpu:
+        folds.append(_into_batch_normalization)
+    for fold in folds:
         seen: set[ir.Node] = set()
         for node in live_nodes(model):
             if (
@@ -165,6 +172,12 @@ def _into_producer(affine: _Affine) -> str | None:
         replace(affine.y, op.Add(affine.x, bias) if bias.any() else affine.x)
     # A convolution's own bias arrives as an Add, and putting it back is no news.
     return None if affine.length == 1 and (affine.scale == 1).all() else "scales and shifts folded"
+
+
+def _into_half_producer(affine: _Affine) -> str | None:
+    """A large scale or shift gives raw values, as at the end of a regression."""
+    is_modest = all(map(is_modest_in_float16, (affine.scale, affine.shift)))
+    return _into_producer(affine) if is_modest else None
 
 
 def _into_reader(affine: _Affine) -> str | None:

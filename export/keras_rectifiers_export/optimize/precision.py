@@ -30,6 +30,7 @@ _TAME = set(
     "Add Clip Concat Elu Gather GatherND Gelu HardSigmoid HardSwish LeakyRelu Max MaxPool "
     "Min Mul Neg PRelu Pad Relu Selu Sigmoid Slice Split Sub Tanh Transpose".split()
 ) | set(RESHAPES)
+_LARGEST_MODEST = 256  # The root of float16's largest number.
 _JUMPS = {*COMPARISONS, "Ceil", "Floor", "Mod", "NonMaxSuppression", "Round", "Sign"}
 _RANKINGS = ("ArgMax", "ArgMin", "TopK")
 
@@ -154,7 +155,16 @@ def _fits_float16(array: np.ndarray) -> bool:
     return largest == 0 or 16 * limits.smallest_normal <= largest <= limits.max
 
 
+def is_modest_in_float16(constant_operand: np.ndarray) -> bool:
+    """Whether a usual activation still fits, once it is scaled or shifted by this."""
+    return bool(np.abs(constant_operand).max(initial=0) <= _LARGEST_MODEST)
+
+
 def _is_tame(node: ir.Node) -> bool:
+    if node.op_type in ("Add", "Mul", "Sub"):
+        arrays = [array for array in map(constant, operands(node)) if array is not None]
+        if not all(map(is_modest_in_float16, arrays)):
+            return False
     if node.op_type == "Mul" and len(variables(node)) == 2:  # A gate, and not a square.
         casts = [made_by(x, "Cast") for x in variables(node)]
         return any(

@@ -1,6 +1,6 @@
 """Convolutions in 8 bits, by onnxruntime's quantizer. They are only fast with fixed ranges."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -70,15 +70,19 @@ def with_followers(graph: ir.Graph, names: Collection[str]) -> list[ir.Node]:
 
 
 class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, feeds: Iterable[Feed]) -> None:
-        self._feeds: Iterator[Feed] = iter(feeds)
+    def __init__(self, feeds: Sequence[Feed]) -> None:
+        self._feeds, self._done = feeds, 0
 
     def get_next(self) -> Feed | None:
-        return next(self._feeds, None)
+        if self._done == len(self._feeds):
+            return None
+        self._done += 1
+        progress.advance(f"finding ranges, batch {self._done} of {len(self._feeds)}")
+        return self._feeds[self._done - 1]
 
 
 def quantize(
-    model: ir.Model, nodes: Collection[ir.Node], feeds: Iterable[Feed], folder: Path
+    model: ir.Model, nodes: Collection[ir.Node], feeds: Sequence[Feed], folder: Path
 ) -> ir.Model:
     if model.opset_imports[""] > LAST_QUANTIZING_OPSET:
         raise ExportError(
@@ -106,11 +110,29 @@ def quantize(
         raise ExportError(
             f'onnxruntime can\'t quantize the model: {gist(error)} Leave out dtype="int8".'
         ) from error
+    names = {x.name for x in _values_in(model.graph)}
     model = ir.external_data.load_to_model(ir.load(draft))
+    _drop_the_quantizers_text(model.graph, names)
     used = {node.domain for node in model.graph.all_nodes()}
     for domain in set(model.opset_imports) - used:
         del model.opset_imports[domain]
     return model
+
+
+def _values_in(graph: ir.Graph) -> list[ir.Value]:
+    return [*graph.initializers.values(), *(y for node in graph for y in node.outputs)]
+
+
+def _drop_the_quantizers_text(graph: ir.Graph, own_names: Collection[str | None]) -> None:
+    """Its long names, and the shapes that it notes, would outweigh a small model's weights."""
+    for node in graph:
+        if node.op_type in ("DequantizeLinear", "QuantizeLinear"):
+            node.name = None
+    for number, value in enumerate(_values_in(graph)):
+        if value.name and value.name not in own_names:
+            value.name = f"^{number}"
+        if not value.is_graph_output() and not value.is_initializer():
+            value.type = value.shape = None
 
 
 def shield_float_layers(model: ir.Model) -> None:

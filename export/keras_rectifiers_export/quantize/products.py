@@ -173,9 +173,9 @@ def _by_row(add: Nodes, x: ir.Value, factors: np.ndarray) -> tuple[ir.Value, ir.
     """x in bytes, and the size of a step in each row."""
     balanced = add("Mul", x, factors / 127)
     sizes = add("Abs", balanced)
-    steps = add("Max", add.along_rows("ReduceMax", sizes), 1e-30)
+    steps = add("Max", add.reduce("ReduceMax", sizes), 1e-30)
     if may_hold_nan(x):  # A maximum may drop it, and a byte can't hold it.
-        steps = add("Add", steps, add("Mul", add.along_rows("ReduceSum", sizes), 0.0))
+        steps = add("Add", steps, add("Mul", add.reduce("ReduceSum", sizes), 0.0))
     shares = add("Div", balanced, steps)
     if add.opset > LAST_QUANTIZING_OPSET:
         rounded = add("Add", add("Mul", shares, 127.0), _ZERO + 0.5)

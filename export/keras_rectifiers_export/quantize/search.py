@@ -1,6 +1,7 @@
 """Searching for the fewest layers to keep in float32, so that an 8-bit file meets its limit."""
 
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,22 +9,19 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from .. import progress
 from ..check import Policy, Reference, Verdict, check, runners
-from ..check.pairing import Pairing
-from ..errors import ExportError, UsageError
-from ..graph.values import operands
-from ..inputs.samples import Sample
+from ..check.player import Player
+from ..check.quality import episodes_to_judge
+from ..errors import UsageError
+from ..findings import Finding
 from ..inputs.subject import Subject
 from ..report import Report
-from ..write import onnx_file
-from . import calibration, convolutions, equalization, products, sensitivity
-from .bias_correction import correct_biases
+from . import calibration, equalization, sensitivity
 from .calibration import Feed
-from .nodes import Nodes
+from .quantizer import Quantizer
 
 
 def require_a_sample(subject: Subject) -> None:
@@ -35,119 +33,83 @@ def require_a_sample(subject: Subject) -> None:
         )
 
 
-class _Quantizer:
-    """Writes a float32 file again with any choice of its layers in 8 bits.
-
-    Attributes:
-        layer_of: The layer of each node that can be quantized.
-        weighted: Those of the layers that have weights.
-    """
-
-    def __init__(
-        self,
-        exact: runners.OnnxFile,
-        layer_of: Mapping[str, str],
-        feeds: Sequence[Feed],
-        probes: Sequence[Feed],
-    ) -> None:
-        self._exact, self._feeds, graph = exact, feeds, ir.load(exact.path).graph
-        static = convolutions.candidates(graph)
-        self.has_fixed_ranges = bool(static)
-        self.layer_of = {str(node.name): layer_of[str(node.name)] for node in static}
-        convs = [node for node in static if node.op_type == "Conv"]
-        self.weighted = {self.layer_of[str(node.name)] for node in convs}
-        owners: dict[ir.Value, str] = {}  # The readers of one matrix go together.
-        inputs = {str(node.name): (str(operands(node)[0].name), 1) for node in convs}
-        for node in graph:
-            if weights := products.weights_of(node):
-                name = str(node.name)
-                self.layer_of[name] = owners.setdefault(weights, layer_of[name])
-                inputs |= (
-                    {name: (str(operands(node)[0].name), -1)} if node.op_type == "MatMul" else {}
-                )
-        self.weighted |= set(owners.values())
-        if not self.weighted:
-            raise ExportError(
-                "The model has no Dense, convolution or Embedding weights that could be "
-                'quantized. Leave out dtype="int8".'
-            )
-        seen = calibration.observe(exact, inputs, probes)
-        self.plan = products.Plan(graph, seen)
-        self._shifts = self.plan.bias_shifts | {
-            str(node.name): convolutions.bias_shift(node, seen[str(node.name)].mean)
-            for node in convs
-        }
-
-    def write(self, target: Path, spared: Collection[str]) -> None:
-        names = {name for name, layer in self.layer_of.items() if layer not in spared}
-        model = ir.load(self._exact.path)
-        correct_biases(model, {name: x for name, x in self._shifts.items() if name in names})
-        RemoveUnusedNodesPass()(model)
-        if static := convolutions.with_followers(model.graph, names):
-            model = convolutions.quantize(model, static, self._feeds, target.parent)
-        writer = products.Writer(self.plan)
-        for node in list(model.graph):
-            if node.name in names and node.name in self.plan.rounded:
-                add = Nodes(model, node)
-                add.replace(node, writer.write(add, node))
-        convolutions.shield_float_layers(model)
-        RemoveUnusedNodesPass()(model)
-        model.metadata_props.clear()
-        onnx_file.save(ir.external_data.load_to_model(model), target, self._exact.metadata)
-
-
 def quantize(
     reference: Reference,
+    checked: Report,
     exact: Path,
     target: Path,
     policy: Policy,
-    channels_first: Collection[str],
     layer_of: Mapping[str, str],
-) -> Report:
-    """Write `target`. The report fails if no choice of layers meets the limit.
+) -> Verdict:
+    """Write `target`. It fails if no choice of layers meets the limit.
 
-    `layer_of` has the layer of each node of `exact`, by the node's name.
+    `checked` is the report on `exact`, and `layer_of` has the layer of each node there, by name.
     """
-    known, held_out = calibration.split(reference.subject.sample or Sample([]))
-    cases = list(reference.sample_cases(held_out))
     original = runners.OnnxFile(exact)
+    player = Player(reference.interface, original)
+    parts = calibration.parts_of(reference, player)
     original.release()
-    pairing = Pairing(reference, original, channels_first)
-    feeds = [pairing.feed(inputs) for group in known.groups for inputs in reference.batches(group)]
-    probes = calibration.probes(feeds, pairing.can_cut_batches)
+    episodes = list(episodes_to_judge(reference, parts.held_out))
+    can_be_cut = not any(isinstance(x.shape[0], int) for x in original.inputs if x.shape)
+    probes = calibration.probes(parts.feeds, can_be_cut and not reference.interface.is_stream)
     even = equalization.equalized(original, probes)
-    quantizer = _Quantizer(even, layer_of, feeds, probes)
+    quantizer = Quantizer(even, layer_of, parts.feeds, probes, _channel_axes(reference))
+    attempts = itertools.count(1)
 
     def attempt(spared: Sequence[str]) -> Verdict:
-        quantizer.write(target, spared)
-        gc.collect()  # Graphs are cycles, which keep their weights.
-        return check(reference, target, policy, channels_first, cases)
+        stage = f"try {next(attempts)}, with {len(spared)} of {len(layers)} layers in float32"
+        with progress.within(stage):
+            quantizer.write(target, spared)
+            gc.collect()  # Graphs are cycles, which keep their weights.
+            return check(reference, target, policy, episodes)
 
+    layers = set(quantizer.layer_of.values())
     spared: list[str] = []
-    report, _, excess = attempt(spared)
-    if excess > 1:
-        harm = sensitivity.harm(even, quantizer.layer_of, quantizer.plan, probes[0])
-        spared, (report, _, excess) = _fewest_spared(harm, quantizer.weighted, excess, attempt)
+    verdict = attempt(spared)
+    if verdict.excess > 1:
+        harm = sensitivity.harm(even, quantizer.layer_of, quantizer.plan, probes)
+        spared, verdict = _fewest_spared(harm, quantizer.weighted, verdict.excess, attempt)
+    report, finding, excess = verdict
+    _carry_over(checked, report)
     report.dtype, report.float32_layers = "int8", spared
-    kind = "static for the convolutions" if quantizer.has_fixed_ranges else "dynamic"
-    report.notes.append(
-        f"The quantization is {kind}, calibrated on {known.examples} other examples."
-    )
+    report.left_out["calibration"] = parts.examples
+    report.notes += quantizer.notes(parts.examples)
     if report.examples_needed:
         size = calibration.sample_needed(report.examples_needed)
-        report.notes.append(
-            f"The check is inconclusive, as the sample is too small. Give about {size:,} examples."
-        )
-    if excess > 1 and not report.passed:
-        report.failures[-1] += (
-            ' That is with all but one layer in float32. Raise rtol, or leave out dtype="int8".'
-        )
-    if report.passed:
-        feed = pairing.feed(cases[0].inputs)
+        report.lacks(f"as the sample is too small. Give about {size:,} examples.")
+    if finding is None:
+        feed = next(player.play(parts.held_out[0])).feed
         report.size, report.float32_size = (_size(path) for path in (target, exact))
         report.seconds, report.float32_seconds = _times([target, exact], feed)
+    elif excess > 1:
+        finding = Finding(f"{finding} That is with all but one layer in float32.")
     gc.collect()  # Or a graph's weights stay mapped, and Windows can't move those.
-    return report
+    return Verdict(report, finding, excess)
+
+
+def _channel_axes(reference: Reference) -> dict[str, int | None]:
+    """For each input of the file that holds amounts, its axis of channels if it has one."""
+    interface, found = reference.interface, dict[str, int | None]()
+    states = [x.input.name for x in interface.carried if "float" in x.input.dtype]
+    for spec in interface.all_inputs:
+        if spec.shape and spec.name in (*reference.quantities, *states):
+            is_first = spec.name in interface.channels_first
+            axis = (
+                1 if is_first or reference.subject.source.is_channels_first else len(spec.shape) - 1
+            )
+            has_channels = len(spec.shape) > 2 and isinstance(
+                interface.in_file(spec).shape[axis], int
+            )
+            found[spec.name] = axis if has_channels else None
+    return found
+
+
+def _carry_over(checked: Report, report: Report) -> None:
+    """What the check of the float32 file found holds for the one that was made from it."""
+    report.layers_checked, report.onnxruntime = checked.layers_checked, checked.onnxruntime
+    report.rewrites, report.declined_rewrites = checked.rewrites, checked.declined_rewrites
+    report.inconclusive |= checked.inconclusive
+    report.notes = list(dict.fromkeys(checked.notes + report.notes))
 
 
 def _fewest_spared(
@@ -184,7 +146,7 @@ def _size(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *map(path.with_name, data)))
 
 
-def _times(both: Sequence[Path], feed: dict[str, np.ndarray]) -> list[float]:
+def _times(both: Sequence[Path], feed: Feed) -> list[float]:
     """Median seconds for one batch. The files take turns, so that drift hits them alike."""
     times: list[list[float]] = [[] for _ in both]
     options = onnxruntime.SessionOptions()

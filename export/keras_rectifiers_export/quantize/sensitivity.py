@@ -1,21 +1,27 @@
 """How much each layer's rounding harms the outputs, from a file that can round any one alone."""
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from .. import progress
 from ..check import runners
 from . import convolutions, products
 from .calibration import Feed
 from .nodes import Nodes
 
 _SWITCH = "keras_rectifiers/switch"
+_ROWS, _VALUES = 32, 2**16
 
 
 def harm(
-    exact: runners.OnnxFile, layer_of: Mapping[str, str], plan: products.Plan, feed: Feed
+    exact: runners.OnnxFile,
+    layer_of: Mapping[str, str],
+    plan: products.Plan,
+    probes: Sequence[Feed],
 ) -> dict[str, float]:
     """By layer: the squared relative error that the outputs get when it alone is quantized.
 
@@ -26,7 +32,7 @@ def harm(
     model.graph.inputs.append(switch)
     writer = products.Writer(plan, shares_inputs=False)
     for node in [node for node in model.graph if node.name in layer_of]:
-        add = Nodes(model, node)
+        add = Nodes(model, node.name)
         rounding = writer.write if node.name in plan.rounded else _with_fixed_ranges
         last = add(
             "If",
@@ -43,11 +49,27 @@ def harm(
         names = [str(last.name)]
     session = exact.session_for(ir.to_proto(model))
 
+    feeds = _enough_of(probes)
+
     def outputs(number: int) -> list[np.ndarray]:
-        return session.run(names, {**feed, _SWITCH: np.array(number)})
+        runs = [session.run(names, {**feed, _SWITCH: np.array(number)}) for feed in feeds]
+        return [np.concatenate(list(map(np.atleast_1d, each))) for each in zip(*runs, strict=True)]
 
     before = outputs(-1)
-    return {layer: max(map(_error, before, outputs(n))) for n, layer in enumerate(layers)}
+    found = {}
+    for number, layer in enumerate(layers):
+        progress.advance(f"measuring layer {number + 1} of {len(layers)}")
+        found[layer] = max(map(_error, before, outputs(number)))
+    return found
+
+
+def _enough_of(probes: Sequence[Feed]) -> list[Feed]:
+    """One batch, or for a stream of small chunks, as many as it takes to show a spread."""
+    shapes = [x.shape for x in probes[0].values()]
+    alike = [feed for feed in probes if [x.shape for x in feed.values()] == shapes]
+    size = sum(x.size for x in probes[0].values())
+    count = max(min(_ROWS // shapes[0][0], _VALUES // size), 1)
+    return alike[:: math.ceil(len(alike) / count)]
 
 
 def _error(exact: np.ndarray, rounded: np.ndarray) -> float:
@@ -62,12 +84,7 @@ def _error(exact: np.ndarray, rounded: np.ndarray) -> float:
 
 def _with_fixed_ranges(add: Nodes, node: ir.Node) -> ir.Value:
     def rounded(x: ir.Value | None) -> ir.Value:
-        add("DynamicQuantizeLinear", x)
-        quantizer = add.made[-1]
-        quantizer.resize_outputs(3)
-        for number, y in enumerate(quantizer.outputs):
-            y.name = f"{quantizer.name}/{number}"
-        return add("DequantizeLinear", *quantizer.outputs)
+        return add("DequantizeLinear", *add.node("DynamicQuantizeLinear", [x], 3).outputs)
 
     is_conv = node.op_type == "Conv"
     y = add.copy_of(node, [rounded(node.inputs[0]), convolutions.rounded(node)] if is_conv else [])

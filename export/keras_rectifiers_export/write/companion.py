@@ -5,7 +5,6 @@ import mmap
 from pathlib import Path
 
 from ..errors import UsageError
-from ..layer_map import TOKENIZER_KEY
 
 
 def path_for(model: Path) -> Path:
@@ -14,8 +13,8 @@ def path_for(model: Path) -> Path:
     return model.with_name(f"{model.stem}.tokenizer.json")
 
 
-def metadata_for(tokenizer: bytes | None) -> dict[str, str]:
-    return {} if tokenizer is None else {TOKENIZER_KEY: hashlib.sha256(tokenizer).hexdigest()}
+def digest_of(tokenizer: bytes) -> str:
+    return hashlib.sha256(tokenizer).hexdigest()
 
 
 def is_paired(model: Path) -> bool:
@@ -23,7 +22,7 @@ def is_paired(model: Path) -> bool:
     path = path_for(model)
     if not path.is_file() or not model.is_file() or not model.stat().st_size:
         return False
-    (digest,) = metadata_for(path.read_bytes()).values()
+    digest = digest_of(path.read_bytes())
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return data.rfind(digest.encode()) >= 0
 

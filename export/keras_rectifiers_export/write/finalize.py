@@ -1,7 +1,7 @@
 """Finalizing a graph: its inputs and outputs, and an order and names that never vary."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -12,6 +12,7 @@ from ..graph import edit, marks, shapes
 from ..graph.annotations import graph_info, node_info
 from ..graph.builder import Builder
 from ..graph.values import bodies, constant, dims, made_by, operands, reads
+from ..interface import Interface
 from ..report import TensorInfo
 from .equal_sizes import enforce_equal_sizes
 
@@ -19,19 +20,20 @@ _RECURRENT = ("GRU", "LSTM", "RNN")
 _DOMAINS = {"ai.onnx.ml": 2, "com.microsoft": 1}
 
 
-def move_channels_first(model: ir.Model, inputs: Collection[int], outputs: Collection[int]) -> None:
-    """The inputs and outputs at these positions get their last axis second."""
+def move_channels_first(model: ir.Model, interface: Interface) -> None:
+    """The inputs and outputs that are to have their last axis second get it there."""
     graph = model.graph
-    for index in inputs:
-        x, uses = graph.inputs[index], list(graph.inputs[index].uses())
-        sizes = dims(x)
-        x.shape = ir.Shape([sizes[0], sizes[-1], *sizes[1:-1]])
-        last = Builder(graph, graph[0]).move_axis(x, 1, -1)
-        for node, position in uses:
-            node.replace_input_with(position, last)
-    for index in outputs:
-        op = Builder(graph)
-        graph.outputs[index] = op.Identity(op.move_axis(graph.outputs[index], -1, 1))
+    for x, spec in zip(graph.inputs, interface.inputs, strict=False):
+        if spec.name in interface.channels_first:
+            uses, sizes = list(x.uses()), dims(x)
+            x.shape = ir.Shape([sizes[0], sizes[-1], *sizes[1:-1]])
+            last = Builder(graph, graph[0]).move_axis(x, 1, -1)
+            for node, position in uses:
+                node.replace_input_with(position, last)
+    for index, name in enumerate(interface.outputs):
+        if name in interface.channels_first:
+            op = Builder(graph)
+            graph.outputs[index] = op.Identity(op.move_axis(graph.outputs[index], -1, 1))
 
 
 def describe_outputs(model: ir.Model, names: Sequence[str]) -> list[TensorInfo]:

@@ -1,6 +1,7 @@
 """What the exporter asks of a model, whichever library made it."""
 
 import abc
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -58,9 +59,17 @@ class Source(abc.ABC):
         """The layers and ops that `layer` holds directly."""
         return []
 
-    def changes(self, widen: bool) -> Iterator[Change]:
-        """What to alter while tracing. `widen` makes half-precision layers compute in float32."""
+    def changes(self) -> Iterator[Change]:
+        """What to alter while tracing. Among other things, half types become float32."""
         return iter(())
+
+    @contextlib.contextmanager
+    def changed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as restore:
+            for make, undo in self.changes():
+                restore.callback(undo)
+                make()
+            yield
 
     def converted(self, call: Callable[..., Any]) -> Callable[..., Any]:
         """A layer's `call` as `predict` traces it."""
@@ -111,10 +120,16 @@ class Source(abc.ABC):
         return found.pop() if len(found) == 1 else None
 
     @property
+    def stateful_layers(self) -> list[Layer]:
+        """The recurrent layers that keep their state from call to call."""
+        return [
+            x for x in self.layers.values() if hasattr(x, "cell") and getattr(x, "stateful", False)
+        ]
+
+    @property
     def stateful_batch(self) -> int | None:
-        """The batch size that its stateful recurrent layers were built for."""
-        layers = (x for x in self.layers.values() if hasattr(x, "cell") and x.stateful)
-        return next((tree.flatten(layer.states)[0].shape[0] for layer in layers), None)
+        """The batch size that those were built for."""
+        return next((tree.flatten(x.states)[0].shape[0] for x in self.stateful_layers), None)
 
     @property
     def is_channels_first(self) -> bool:

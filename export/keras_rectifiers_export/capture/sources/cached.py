@@ -78,8 +78,8 @@ class CachedStep(Source):
     def children(self, layer: Layer) -> list[Layer]:
         return self._whole.children(layer)
 
-    def changes(self, widen: bool) -> Iterator[Change]:
-        return self._whole.changes(widen)
+    def changes(self) -> Iterator[Change]:
+        return self._whole.changes()
 
 
 class _BlankCache:

@@ -56,14 +56,14 @@ class Keras2(Source):
         held = inspection.layers_in(vars(layer), tf_keras.layers.Layer)
         return [x for x in (*listed, *held) if not isinstance(x, left_out)]
 
-    def changes(self, widen: bool) -> Iterator[Change]:
+    def changes(self) -> Iterator[Change]:
         for layer in self.layers.values():
             if base.package_of(layer) == "tf_keras" and getattr(layer, "sparse", False) is True:
                 yield setting(layer, "sparse", False)
             # cuDNN's variant is chosen by TensorFlow's optimizer, which a record doesn't have.
             if getattr(layer, keras_private.KERAS2_CUDNN_FLAG, False):
                 yield setting(layer, keras_private.KERAS2_CUDNN_FLAG, False)
-        for layer in self._mixed if widen else ():
+        for layer in self._mixed:
             use = keras_private.keras2_policy_setter(layer)
             yield functools.partial(use, "float32"), functools.partial(use, layer.dtype_policy)
 

@@ -57,7 +57,7 @@ class Keras3(Source):
     def children(self, layer: Layer) -> list[Layer]:
         return inspection.children(layer, operations=True) if isinstance(layer, keras.Layer) else []
 
-    def changes(self, widen: bool) -> Iterator[Change]:
+    def changes(self) -> Iterator[Change]:
         for layer in self._real:
             if not is_scope_name(layer.name):
                 yield setting(layer, "name", "layer")
@@ -65,7 +65,7 @@ class Keras3(Source):
                 yield setting(layer, "sparse", False)  # The same numbers, as a file has them.
             if isinstance(layer, keras.layers.RNN) and getattr(layer, "use_cudnn", False):
                 yield setting(layer, "use_cudnn", False)
-        for layer, policy in self._half if widen else ():
+        for layer, policy in self._half:
             yield setting(layer, "dtype_policy", _Float32Compute(policy.name), policy)
 
 
