@@ -89,6 +89,18 @@ def against_keras() -> None:
     print_table(header, ([*row, row[2] / row[1]] for row in rows))
 
 
+def forecasters() -> None:
+    """How hard such a network is to check depends on its weights, so each has five seeds."""
+    rows = []
+    for units, steps in (((50, 50), 60), ((50, 60, 80, 120), 100)):
+        for is_keras2 in (False, True):
+            settings = [(is_keras2, units, steps, seed) for seed in range(5)]
+            seconds = [cost(export_once, networks.forecaster, x, True)[0] for x in settings]
+            name = f"{len(units)} of up to {max(units)} units, over {steps} steps"
+            rows.append([name, "2" if is_keras2 else "3", statistics.median(seconds), max(seconds)])
+    print_table(["ReLU LSTMs", "Keras", "Median, s", "Slowest, s"], rows)
+
+
 def against_predict() -> None:
     rows = (
         [name, *cost(run_sample_once, name, False), *cost(run_sample_once, name, True)]
@@ -112,7 +124,8 @@ def large() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (against_keras, against_predict, growth, large)}
+    every = (against_keras, forecasters, against_predict, growth, large)
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: {', '.join(parts)}")
     for name in parser.parse_args().names or parts:

@@ -1,5 +1,6 @@
 """The benchmark networks, and each activation as it would be written without this package."""
 
+import importlib
 import re
 from collections.abc import Callable
 from pydoc_data.topics import topics
@@ -133,6 +134,19 @@ def wide(depth: int) -> Any:
 def self_attention(shape: tuple[int | None, ...]) -> Any:
     x = keras.Input(shape)
     return keras.Model(x, layers.MultiHeadAttention(4, 16)(x, x))
+
+
+def forecaster(settings: tuple[bool, tuple[int, ...], int, int]) -> Any:
+    """Stacked ReLU LSTMs, as tutorials on prices have them: from Keras 2?, units, steps, seed."""
+    is_keras2, units, steps, seed = settings
+    library = importlib.import_module("tf_keras" if is_keras2 else "keras")
+    library.utils.set_random_seed(seed)
+    model = library.Sequential([library.Input((steps, 1))])
+    for number, width in enumerate(units, 1):
+        model.add(library.layers.LSTM(width, "relu", return_sequences=number < len(units)))
+        model.add(library.layers.Dropout(0.2))
+    model.add(library.layers.Dense(1))
+    return model
 
 
 def long_lstm(length: int | None) -> Any:

@@ -89,6 +89,49 @@ class Step(layers.Layer):
         return self.function(*inputs)
 
 
+class Carry(layers.Layer):
+    """`function(x, *state)` gives the output and the new state.
+
+    Each of `specs` is a variable's shape, dtype and starting value.
+    """
+
+    def __init__(self, function, *specs):
+        super().__init__(name="carry")
+        self.function = function
+        self.held = [
+            self.add_weight(shape, keras.initializers.Constant(start), dtype, trainable=False)
+            for shape, dtype, start in specs
+        ]
+
+    def call(self, x):
+        y, *new = self.function(x, *(keras.ops.convert_to_tensor(v) + 0 for v in self.held))
+        for variable, value in zip(self.held, new, strict=True):
+            variable.assign(value)
+        return y
+
+
+def functional(batch_shape, *steps):
+    x = y = keras.Input(batch_shape=batch_shape, name="x")
+    for step in steps:
+        y = step(y)
+    return keras.Model(x, y)
+
+
+def run_stream(path, chunks, outputs=1):
+    """The file's first outputs for each chunk, from a state of zeros."""
+    session, found = onnxruntime.InferenceSession(path), []
+    state = {}
+    for spec in session.get_inputs()[1:]:
+        shape = [n if isinstance(n, int) else len(chunks[0]) for n in spec.shape]
+        state[spec.name] = np.zeros(shape, "float32")
+    for x in chunks:
+        results = session.run(None, {"x": np.ascontiguousarray(x), **state})
+        state = dict(zip(state, results[outputs:], strict=True))
+        found.append(results[:outputs])
+    stacks = [np.stack(each) for each in zip(*found, strict=True)]
+    return stacks[0] if outputs == 1 else stacks
+
+
 def around(step, *inputs, free=()):
     """A model of `step`, for inputs like these. The batch and the `free` axes are dynamic."""
     tensors = [

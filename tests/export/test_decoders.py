@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
-from exporting import Step, around, assert_agrees, chain, normal
+from exporting import Step, around, assert_agrees, chain, normal, run
 from keras_rectifiers_export import to_onnx
 
 # Of every length, with both signs.
@@ -109,3 +109,17 @@ def test_a_tensor_array_may_grow(function, path):
     to_onnx(model, path)
     for x in (normal(7, 3), -np.ones((1, 3), "float32")):
         assert_agrees(path, model, x)
+
+
+def test_an_array_that_is_appended_to_has_its_shape_after_no_turns(path):
+    def doubled(x):
+        def turn(i, items):
+            return i + 1, items.write(items.size(), 2 * x[:, i])
+
+        start = (0, tf.TensorArray("float32", 0, dynamic_size=True))
+        _, items = tf.while_loop(lambda i, _: i < tf.shape(x)[1], turn, start)
+        return tf.transpose(items.stack(), [1, 0, 2])
+
+    to_onnx(chain((None, 3), Step(doubled)), path)
+    for x in (normal(2, 0, 3), normal(3, 5, 3)):
+        np.testing.assert_array_equal(run(path, x), 2 * x, strict=True)

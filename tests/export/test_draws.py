@@ -73,6 +73,24 @@ def test_monte_carlo_dropout(path):
     assert np.mean(y == 0) == pytest.approx(0.25, abs=0.03)
 
 
+def test_the_draws_of_one_file_are_independent(path):
+    to_onnx(chain((64,), *(Training(layers.Dropout(0.1)) for _ in range(6))), path, random=True)
+    kept = np.mean(run(path, np.ones((5000, 64), "float32")) > 0)
+    assert kept == pytest.approx(0.9**6, abs=0.004)
+
+
+def test_sessions_repeat_each_other_only_under_one_seed(path):
+    to_onnx(chain((50,), Drawing(latent)), path, random=True)
+
+    def first_run(seed=None):
+        if seed is not None:
+            onnxruntime.set_seed(seed)
+        return run(path, np.zeros((1, 50), "float32"))
+
+    np.testing.assert_array_equal(first_run(1), first_run())
+    assert (first_run(1) != first_run(987_654_321)).all()
+
+
 @pytest.mark.parametrize(
     ("op_type", "spoiled", "message"),
     [("Sin", "Tanh", "distribution"), ("Exp", "Tanh", "differs")],

@@ -80,3 +80,30 @@ def test_a_recurrent_op_whose_first_output_alone_is_read(path):
     model = chain((7, 3), layers.Bidirectional(layers.LSTM(4, return_sequences=True)))
     to_onnx(model, path, dtype="float16")
     assert_agrees(path, model, normal(2, 7, 3), atol=5e-3)
+
+
+def incomes(log_mean):
+    """A model of a table whose columns differ in scale, and its rows."""
+    rng = np.random.default_rng(0)
+    columns = [rng.lognormal(log_mean, 0.7, 2000), rng.normal(40, 12, 2000), np.full(2000, 3.0)]
+    x, norm = np.stack(columns, 1).astype("float32"), layers.Normalization()
+    norm.adapt(x)
+    return chain((3,), norm, layers.Dense(32, "relu"), layers.Dense(1)), x
+
+
+def assert_right_in_float16(path, model, x):
+    (y,), expected = ReferenceEvaluator(str(path)).run(None, {"x": x}), model.predict_on_batch(x)
+    np.testing.assert_allclose(y, expected, atol=4e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("has_sample", [True, False])
+def test_raw_columns_are_normalized_before_they_become_float16(has_sample, path):
+    model, x = incomes(11)
+    assert not to_onnx(model, path, x if has_sample else None, dtype="float16").inconclusive
+    assert_right_in_float16(path, model, x)
+
+
+def test_an_output_in_raw_units_is_scaled_after_it_leaves_float16(path):
+    model = chain((8,), layers.Dense(8, "relu"), layers.Dense(1), layers.Rescaling(3e4, 5e4))
+    to_onnx(model, path, dtype="float16")
+    assert_right_in_float16(path, model, 3 * normal(200, 8))

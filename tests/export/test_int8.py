@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import keras_rectifiers as kr
 from exporting import Step, chain, normal, ops_in, run, trained
-from keras_rectifiers_export import ExportError, UsageError, to_onnx, verify
+from keras_rectifiers_export import ExportError, UsageError, progress, to_onnx, verify
 from keras_rectifiers_export.inputs.samples import Sample
 from keras_rectifiers_export.quantize import calibration
 
@@ -155,11 +155,70 @@ def test_a_small_sample_is_inconclusive_and_says_what_is_needed(path):
 
 
 def test_it_is_judged_on_rows_that_it_did_not_calibrate_on(path):
+    """In those rows alone, the values are too small for the range that the others set."""
     x = normal(40, 9, 9, 3)
     _, (held_out,) = (part.groups for part in calibration.split(Sample([[np.arange(40)]])))
-    x[held_out[0]] *= 50
+    x[held_out[0]] /= 50
     with pytest.raises(ExportError, match="rtol"):
         to_onnx(chain((9, 9, 3), layers.Conv2D(8, 3)), path, x, dtype="int8")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("float32", {}),
+        ("float32", {"channels_first": ["x"]}),
+        ("float32", {"opset": 17}),
+        ("uint8", {}),
+    ],
+)
+def test_an_input_larger_than_the_samples_is_not_clipped(dtype, options, path):
+    steps = [layers.Conv1D(16, 3, activation="relu") for _ in range(2)]
+    scaled = layers.Rescaling(0.25, -8) if dtype == "uint8" else layers.Identity()
+    model = chain((32, 2), scaled, *steps, layers.GlobalMaxPooling1D(), layers.Dense(3), dtype=dtype)
+    model.compile(loss="mse")
+    x = normal(608, 32, 2) * np.float32([1, 0.2])
+    x[600, 10:14, 0] += 12
+    x[601, 10:14, 1] += 2.5  # Within the other channel's range.
+    x = (32 + 4 * x if dtype == "uint8" else x).astype(dtype)
+    to_onnx(model, path, x[:600], dtype="int8", rtol=0.2, **options)
+    assert ops_in(path)["QuantizeLinear"] > 2
+    fed = np.moveaxis(x[600:], -1, 1).copy() if "channels_first" in options else x[600:]
+    got, want = run(path, fed), model.predict(x[600:], verbose=0)
+    assert (np.abs(got - want).max(1) < 0.05 * np.abs(want).max(1)).all()
+    np.testing.assert_allclose(got[2:], run(path, fed[2:]), 1e-6)
+
+
+def test_a_nan_is_not_lost_in_a_convolution(path):
+    model, x = chain((6, 6, 3), layers.Conv2D(8, 3)), normal(200, 6, 6, 3)
+    to_onnx(model, path, x, dtype="int8")
+    x[0, 0, 0, 0] = np.nan
+    np.testing.assert_array_equal(np.isnan(run(path, x)), np.isnan(model.predict(x, verbose=0)))
+
+
+def test_anyones_file_that_clips_is_inconclusive(path):
+    model, x = chain((4,), layers.Dense(4)), normal(600, 4)
+    report = swapped(path, model, x, lambda y: ops.clip(y, -5, 5))
+    assert report.passed and "inconclusive for inputs larger than the sample's" in str(report)
+
+
+def test_a_class_that_never_occurred_is_inconclusive(path):
+    rare = layers.Dense(1, "sigmoid", bias_initializer=keras.initializers.Constant(-9.0))
+    model, x = chain((16,), layers.Dense(16), rare), normal(1000, 16)
+    model.compile(loss="binary_crossentropy")
+    report = to_onnx(model, path, x, dtype="int8")
+    assert report.inconclusive and "never gave the class 1" in str(report)
+    rare.bias.assign([0])
+    assert not to_onnx(model, path, x, dtype="int8").inconclusive
+
+
+def test_the_search_shows_how_far_it_has_got(path, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    to_onnx(touchy(), path, normal(400, 32), dtype="int8")
+    shown = capsys.readouterr().err
+    assert "quantizing: try 1, with 0 of 3 layers in float32" in shown
+    assert "try 2, with" in shown and "measuring layer 3 of 3" in shown
 
 
 @pytest.mark.parametrize("wrap", [lambda data: data, lambda data: iter(data.repeat())])

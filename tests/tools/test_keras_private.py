@@ -110,6 +110,17 @@ def test_the_names_in_keras_2():
     assert lstm.compute_dtype == "float16"
 
 
+@tensorflow_only
+def test_a_stateful_layer_takes_other_states_for_a_while():
+    layer = layers.SimpleRNN(2, stateful=True)
+    layer(np.zeros((4, 1, 2), "float32"))
+    own, other = layer.states, [keras.Variable(np.zeros((1, 2), "float32"))]
+    with private.with_states(layer, other):
+        y = layer(X[None])
+    np.testing.assert_array_equal(other[0], y)
+    assert layer.states is own and not np.any(own[0].numpy())
+
+
 def private_names_in(file):
     for node in ast.walk(ast.parse(file.read_text("utf-8"))):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
