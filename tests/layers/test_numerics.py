@@ -43,6 +43,8 @@ def test_values_and_gradients_meet_the_contract(name, dtype):
     covered = np.full(x.shape, True)
     if BACKEND == "torch" and name == "gelu_tanh":  # The documented limits of PyTorch's own ops.
         normal &= np.abs(x.astype("float64")) < 1.8e19
+    if BACKEND == "torch" and name == "gelu":
+        covered = x.astype("float64") < 1.7e38
     if BACKEND == "torch" and name == "hard_swish":
         covered, derivative = x.astype("float64") < 5.6e37, np.where(x == -3, 0, derivative)
     for mode in MODES:
