@@ -12,9 +12,10 @@ export TF_CPP_MIN_LOG_LEVEL ?= 3
 .venv-hub/ready: EXTRAS := hub,test
 .venv-bench/ready: EXTRAS := hub
 .venv-bench/ready: ALSO := torch==2.14.1 torchvision==0.29.1 transformers onnxscript
+# Python compiles a module when it is first imported, and most of these never are.
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --editable ".[$(EXTRAS)]" $(ALSO)
+	$*/bin/pip install --quiet --no-compile --editable ".[$(EXTRAS)]" $(ALSO)
 	touch $@
 
 demo: .venv/ready
@@ -27,7 +28,7 @@ test-slow: .venv/ready
 	$(BIN)/$(PYTEST) -m slow
 
 test-backends: .venv/ready
-	$(BIN)/pip install --quiet $(BACKENDS)
+	$(BIN)/pip install --quiet --no-compile $(BACKENDS)
 	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m "" tests/layers tests/tools
 	KERAS_BACKEND=torch $(BIN)/$(PYTEST) -m "" tests/layers tests/tools
 

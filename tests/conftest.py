@@ -5,17 +5,25 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Each worker has one core, and libraries that take them all only get in each other's way.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
 import keras
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--first-cases", action="store_true", help="run one case of each test")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """A sweep's first case is among the quick tests, and its others among the slow ones."""
     begun = set()
     for item in items:
-        if item.get_closest_marker("sweep"):
+        if item.get_closest_marker("sweep") or config.getoption("--first-cases"):
             if item.function in begun:
                 item.add_marker("slow")
             begun.add(item.function)

@@ -9,6 +9,9 @@ import onnxruntime
 from keras import layers
 
 from keras_rectifiers_export import to_onnx
+from keras_rectifiers_export.job import Job
+from keras_rectifiers_export.onnx_export import OnnxExport
+from keras_rectifiers_export.options import Request
 
 
 def normal(*shape, seed=0):
@@ -61,6 +64,11 @@ def run(file, *inputs):
     feed = {spec.name: x for spec, x in zip(session.get_inputs(), inputs, strict=True)}
     outputs = session.run(None, feed)
     return outputs[0] if len(outputs) == 1 else outputs
+
+
+def convert(model, path, **options):
+    """Write the file with no check, for a test that compares it with `predict` itself."""
+    return OnnxExport(Job(model, None, None, Request(**options), parts_text=False)).write(path)
 
 
 def export(model, path, x, tolerance=2e-5, **options):

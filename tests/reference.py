@@ -4,7 +4,10 @@
 """
 
 import functools
+import hashlib
+import os
 from collections import namedtuple
+from pathlib import Path
 
 import ml_dtypes
 import mpmath as mp
@@ -154,7 +157,15 @@ def truth(name, dtype):
     row = ROWS[name]
     if name == "jump_relu":  # A threshold is compared in the tensor's dtype.
         row = jump(float(np.array(0.001, points(dtype).dtype)))
-    return evaluate(row.value, x), evaluate(row.derivative, x)
+    # A half type has 65,000 points, which each backend's tests would work out again.
+    digest = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:16]
+    file = Path(__file__).parents[1] / ".pytest_cache" / f"truth-{digest}" / f"{name}-{dtype}.npy"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_suffix(f".{os.getpid()}.npy")
+        np.save(draft, [evaluate(row.value, x), evaluate(row.derivative, x)])
+        draft.replace(file)
+    return np.load(file)
 
 
 def assert_meets_contract(actual, expected, dtype, x):

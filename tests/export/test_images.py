@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from backends import skip_without_channels_first
-from exporting import Step, around, assert_agrees, chain, normal, ops_in, run, trained
+from exporting import Step, around, assert_agrees, chain, convert, normal, ops_in, run, trained
 from keras_rectifiers_export import to_onnx, verify
 
 INTERPOLATIONS = [
@@ -56,7 +56,7 @@ def test_convolutions_with_any_stride_and_dilation(kind, free, path):
     if kind == "Conv2DTranspose":
         steps += [make(2, 3, 3, p, output_padding=n) for p in ("same", "valid") for n in (0, 2)]
     model = side_by_side(steps, normal(1, 9, 10, 2), free)
-    to_onnx(model, path)
+    convert(model, path)
     for size in [(9, 10), (11, 12), (6, 5)][: 3 if free else 1]:
         assert_agrees(path, model, normal(2, *size, 2))
 

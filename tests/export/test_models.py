@@ -9,7 +9,7 @@ from keras import layers, ops
 
 import keras_rectifiers as kr
 from backends import OLD_KERAS
-from exporting import chain, export, normal, run, trained
+from exporting import chain, convert, export, normal, run, trained
 from keras_rectifiers_export import ExportError, UsageError, to_onnx, to_saved_model
 
 IDS = np.int32([[3, 7, 1, 0, 0], [5, 19, 2, 8, 4], [0, 0, 6, 0, 2]])
@@ -213,7 +213,7 @@ def test_sequence_layers(make, masked, path):
     model = chain((None,), layers.Embedding(20, 4, mask_zero=masked), make(), dtype="int32")
     export(trained(model), path, IDS)
     first = path.read_bytes()
-    to_onnx(model, path)
+    convert(model, path)
     assert path.read_bytes() == first
 
 

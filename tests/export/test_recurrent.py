@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 import keras_rectifiers as kr
-from exporting import around, assert_agrees, chain, normal, ops_in, trained
+from exporting import around, assert_agrees, chain, convert, normal, ops_in, trained
 from keras_rectifiers_export import to_onnx, to_saved_model
 
 MASKS = np.array(list(itertools.product((False, True), repeat=5)))
@@ -21,9 +21,9 @@ KINDS = {
 }
 
 
-def exported(step, path, *inputs):
+def exported(step, path, *inputs, write=to_onnx):
     model = trained(around(step, *inputs, free=[1]))
-    report = to_onnx(model, path)
+    report = write(model, path)
     assert_agrees(path, model, *inputs)
     return report, ops_in(path)
 
@@ -50,7 +50,8 @@ def test_one_direction(kind, backwards, with_state, path):
             outputs += rnn(x, mask=mask, initial_state=state)
         return outputs
 
-    _, ops = exported(step, path, X, MASKS)
+    # Every mask is compared here, so the export's own check runs once for each kind.
+    _, ops = exported(step, path, X, MASKS, write=to_onnx if backwards and with_state else convert)
     assert (ops[kind.partition(",")[0]], ops["Loop"]) == (4, 0)
 
 
@@ -74,7 +75,7 @@ def test_both_directions(kind, merge, sequences, masked, path):
         )
         return [*both(x, mask=mask if masked else None, initial_state=state), mask]
 
-    _, ops = exported(step, path, X, MASKS)
+    _, ops = exported(step, path, X, MASKS, write=to_onnx if masked and sequences else convert)
     assert (ops[kind], ops["Loop"]) == (1, 0)
 
 
@@ -98,7 +99,7 @@ def test_the_activations_that_the_ops_offer(kind, path):
         ]
         return [rnn(x) for rnn in (*rnns, layers.Bidirectional(KINDS[kind](2, "elu", **gate)))]
 
-    report, ops = exported(step, path, X)
+    report, ops = exported(step, path, X, write=convert)
     assert (ops[kind], ops["Loop"], report.notes) == (10, 0, [])
 
 
