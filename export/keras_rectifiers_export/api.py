@@ -26,6 +26,7 @@ def to_onnx(
     sample: Any = None,
     *,
     input_signature: Any = None,
+    signature: str | None = None,
     opset: int = DEFAULT_OPSET,
     optimize_for: str = "cpu",
     dtype: str | None = None,
@@ -48,6 +49,7 @@ def to_onnx(
             dataset or other batches, or a .npy or .npz path. Optional if the model declares its
             inputs.
         input_signature: A `keras.InputSpec` or `tf.TensorSpec` per input, to fix or free sizes.
+        signature: The name of one of a SavedModel's signatures, if it isn't the default one.
         optimize_for: "cpu" for the forms that are fastest on onnxruntime's CPU provider,
             "throughput" for those and Winograd's convolutions,
             "portable" for the single standard op wherever there is one, or "none" for no
@@ -69,10 +71,21 @@ def to_onnx(
         ExportError: The model can't be exported, or the file failed. `path` is untouched.
     """
     request = Request(
-        opset, optimize_for, dtype, channels_first, metadata, conversions, random, cache, rtol, atol
+        opset,
+        optimize_for,
+        dtype,
+        channels_first,
+        metadata,
+        conversions,
+        random,
+        cache,
+        rtol,
+        atol,
+        signature,
     )
     runners.require_opset(int(opset))
     job = Job(model, sample, input_signature, request, parts_text=True)
+    _require_signatures(request, job.has_signatures)
     if request.is_int8:
         search.require_a_sample(job.subject)
     with (
@@ -135,6 +148,7 @@ def verify(
     sample: Any = None,
     *,
     input_signature: Any = None,
+    signature: str | None = None,
     dtype: str | None = None,
     channels_first: ChannelsFirst = False,
     random: bool = False,
@@ -147,6 +161,7 @@ def verify(
 
     The arguments are those of `to_onnx`. The file is held to the model's own precision, or to
     that of `dtype`, which may also be "bfloat16". Raises `UsageError` if it can't be read at all.
+    `signature` is the model's if that is a SavedModel, and else the file's.
     """
     request = Request(
         dtype=dtype,
@@ -155,20 +170,28 @@ def verify(
         cache=cache,
         rtol=rtol,
         atol=atol,
+        signature=signature,
         writes=False,
     )
     tokenizer = companion.path_for(path_of(path))
     job = Job(model, sample, input_signature, request, parts_text=tokenizer.is_file())
+    _require_signatures(request, job.has_signatures or path_of(path).is_dir())
     if request.is_int8 and job.subject.sample is None:
         raise UsageError('dtype="int8" needs a sample of real inputs to judge the file on.')
     with progress_display.stages(progress) as begin:
         begin("running Keras on the test inputs")
         reference = job.reference()
         begin("checking the file")
-        report = check(reference, path_of(path), Policy.of(request)).report
+        of_the_file = None if job.has_signatures else signature
+        report = check(reference, path_of(path), Policy.of(request), signature=of_the_file).report
     if job.tokenizer and tokenizer.read_bytes() != job.tokenizer:
         report.failures.append(f"{tokenizer} isn't the tokenizer that the model's export writes.")
     return report
+
+
+def _require_signatures(request: Request, has_any: bool) -> None:
+    if request.signature is not None and not has_any:
+        raise UsageError("`signature` picks one of a SavedModel's, and this is none. Leave it out.")
 
 
 def _advice(policy: Policy, otherwise: str) -> str:

@@ -17,8 +17,9 @@ from .errors import ExportError, UsageError, gist
 from .options import CHECKED_DTYPES, DEFAULT_OPSET, DTYPES, OPSETS, TARGETS, version
 from .report import Report, printable
 
+_BROKEN_PIPE = 141  # What a shell reports for a program that was stopped by one.
 _FREE = ("?", "-1", "any", "none")
-_ONNX_ONLY = ("opset", "optimize_for", "dtype", "channels_first", "metadata", "random", "cache")
+_ONNX_ONLY = "cache channels_first dtype metadata opset optimize_for random signature".split()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,7 +34,11 @@ def _parser() -> argparse.ArgumentParser:
     verify = commands.add_parser("verify", help="check any ONNX file or SavedModel")
     for command in (export, verify):
         add = command.add_argument
-        add("model", type=Path, help="a file of Keras 3 or Keras 2, or a SavedModel folder")
+        add(
+            "model",
+            type=Path,
+            help="a file of Keras 3 or Keras 2, weights beside their JSON, or a SavedModel folder",
+        )
         add("file", type=Path, help="the ONNX file or SavedModel folder")
         add("--sample", type=Path, help="example inputs, as .npy or .npz")
         add(
@@ -63,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME",
             help="the file has these inputs and outputs, or all images, with their channels first",
         )
+        add("--signature", metavar="NAME", help="one of a SavedModel's, if not the default one")
         flag: dict[str, Any] = {"action": "store_const", "const": True}
         add("--random", help="keep the random draws that predict makes", **flag)
         add("--cache", help="one step of a language model, with a key-value cache", **flag)
@@ -81,6 +87,18 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _main(argv)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        # Or Python would flush again as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+
+
+def _main(argv: Sequence[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the console's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     args = _parser().parse_args(argv)
@@ -126,7 +144,9 @@ def _run(args: argparse.Namespace) -> Report:
     if args.command == "export" and not to_folder:
         options["conversions"] = conversions_in(args.imports)
     if sizes:
-        options["input_signature"] = signature.resized(source_of(model), args.sample, sizes)
+        options["input_signature"] = signature.resized(
+            source_of(model, args.signature), args.sample, sizes
+        )
     export = api.to_saved_model if to_folder else api.to_onnx
     action = api.verify if args.command == "verify" else export
     return action(model, args.file, args.sample, rtol=args.rtol, atol=args.atol, **options)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import text_task
 from .aliases import Model
+from .capture.sources.saved_model import SavedModel
 from .check import Continuations, Predictions, Reference
 from .errors import UsageError
 from .inputs import cached
@@ -34,11 +35,17 @@ class Job:
     ) -> None:
         self.request = request
         self.text: Converted | None = None
-        subject = Subject.of(model, sample, input_signature, request.is_int8, request.random)
+        subject = Subject.of(
+            model, sample, input_signature, request.is_int8, request.random, request.signature
+        )
         if parts_text and text_task.takes_text(subject):
             subject, self.text = text_task.parted(subject, request.cache)
         self._whole = subject
         self.subject = cached.step_of(subject) if request.cache else subject
+
+    @property
+    def has_signatures(self) -> bool:
+        return isinstance(self.subject.source, SavedModel)
 
     @property
     def tokenizer(self) -> bytes | None:

@@ -27,6 +27,10 @@ class Tap(NamedTuple):
     number: int
     total: int
 
+    @property
+    def is_draw(self) -> bool:
+        return self.kind in ("categorical", "integer", "normal", "uniform")
+
     def __str__(self) -> str:
         return f"{self.layer}:{self.kind}:{self.number}/{self.total}"
 

@@ -86,7 +86,7 @@ class OnnxExport:
         finalize.move_channels_first(model, interface)
         rewrites = optimize(model, run, without)
         outputs = self._job.named_axes(outputs) + [x.output for x in interface.carried]
-        needs = quirks.oldest_runtime(model)
+        needs = quirks.oldest_runtime(model, self._request.is_int8)
         self.layer_of = finalize.finish(
             model,
             list(map(interface.in_file, interface.all_inputs)),

@@ -41,6 +41,7 @@ class Request:
     cache: bool = False
     rtol: float | None = None
     atol: float | None = None
+    signature: str | None = None
     writes: bool = True
 
     @property
@@ -70,6 +71,7 @@ class Request:
         for name, size in (("rtol", self.rtol), ("atol", self.atol)):
             is_size = isinstance(size, numbers.Real) and 0 <= float(size) < math.inf
             self._require(name, size is None or is_size, "a finite number >= 0")
+        self._require("signature", isinstance(self.signature, str | None), "a signature's name")
         for name, flag in (("random", self.random), ("cache", self.cache)):
             self._require(name, flag in (False, True), "True or False")
 

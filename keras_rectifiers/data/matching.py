@@ -46,7 +46,7 @@ def assign(found: Arrays, inputs: Sequence[Spec], ordered: bool) -> list[np.ndar
         if batch is None:
             raise refuse(f"has no array with the shape and values for the input {spec.name!r}")
         batches.append(batch)
-    if not any(map(len, batches)):
+    if {len(batch) for batch in batches if batch.ndim} == {0}:
         raise refuse("is empty")
     return batches
 
@@ -56,7 +56,7 @@ def _columns(table: Table, inputs: Sequence[Spec]) -> Arrays:
     lacking = [spec.name for spec in inputs if spec.name not in table]
     if not lacking:
         return {spec.name: table[spec.name] for spec in inputs}
-    width = inputs[0].shape[-1]
+    width = inputs[0].shape[-1] if inputs[0].shape else 0
     if len(inputs) == 1 and table and (width == len(table) or not isinstance(width, int)):
         kinds = {column.dtype.kind for column in table.values()}
         if kinds <= set("biuf") or kinds == {"O"}:
@@ -105,7 +105,9 @@ def _narrow(choices: list[list[str]], order: list[str] | None) -> list[list[str]
 def _fit(array: np.ndarray, spec: Spec) -> np.ndarray | None:
     """`array` in the shape of `spec`, or None if that or its dtype would change its meaning."""
     readings = [array, array[None]]
-    if spec.shape[-1] == 1:  # Keras adds a missing last axis of size 1 too.
+    if not spec.shape and array.shape == (1,):
+        readings = [array.reshape(())]
+    if spec.shape[-1:] == (1,):  # Keras adds a missing last axis of size 1 too.
         readings += [array[..., None], array[None, ..., None]]
     for batch in readings:
         if batch.ndim == len(spec.shape) and all(
@@ -126,7 +128,8 @@ def _holds(dtype: str, array: np.ndarray) -> bool:
         return dtype == "any" or (dtype == "string") == (array.dtype.kind == "O")
     if np.can_cast(array.dtype, dtype):
         return True
-    blocks = np.array_split(array, 1 + array.nbytes // 2**24)  # No second copy of a whole data set.
+    # No second copy of a whole data set.
+    blocks = np.array_split(np.atleast_1d(array), 1 + array.nbytes // 2**24)
     return all(_survives_a_cast(block, dtype) for block in blocks)
 
 

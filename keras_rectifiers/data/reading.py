@@ -22,7 +22,16 @@ class DataError(ValueError):
 
 def has_equal_rows(arrays: Sequence[np.ndarray]) -> bool:
     """Whether the arrays can be cut into batches, or joined to others, as `predict` does."""
-    return len(set(map(len, arrays))) == 1
+    return len({len(array) for array in arrays if array.ndim}) <= 1
+
+
+def count_rows(arrays: Sequence[np.ndarray]) -> int:
+    """An array with no axes, such as a temperature, holds for the whole batch."""
+    return next((len(array) for array in arrays if array.ndim), 1)
+
+
+def take_rows(arrays: Sequence[np.ndarray], rows: np.ndarray | slice) -> list[np.ndarray]:
+    return [array[rows] if array.ndim else array for array in arrays]
 
 
 class Table(dict[str, np.ndarray]):

@@ -155,3 +155,15 @@ def test_sizes_layout_metadata_and_int8(tmp_path):
     ):
         status, _, err, _ = command("export", *files, *bad, cwd=tmp_path)
         assert status == 2 and "Unexpected" not in err
+
+
+@pytest.mark.slow
+def test_a_reader_that_stops_early_sees_no_traceback(tmp_path):
+    mlp(kr.ReLU()).save(tmp_path / "m.keras")
+    program = Path(sys.executable).with_name("keras-rectifiers")
+    for arguments in (["--help"], ["export", "m.keras", "m.onnx"]):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen([program, *arguments], cwd=tmp_path, **pipes) as process:
+            process.stdout.close()
+            assert b"Error" not in process.stderr.read()
+    assert (tmp_path / "m.onnx").exists()

@@ -66,6 +66,40 @@ def test_the_file_draws_as_the_model_does(name, path):
     assert scipy.stats.kstest(first, distribution.cdf).pvalue > 1e-9
 
 
+PROBABILITIES = np.float32([0.1, 0, 0.6, 0.3])
+WHOLE_NUMBERS = {
+    "categories": lambda x, seeds: keras.random.categorical(x, 3, seed=seeds),
+    "TensorFlow's categories": lambda x, _: tf.random.categorical(x, 3),
+    "integers": lambda x, seeds: keras.random.randint((ops.shape(x)[0], 3), -2, 2, seed=seeds) + 2,
+    "TensorFlow's integers": lambda x, _: tf.random.uniform((tf.shape(x)[0], 3), 0, 4, "int64"),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", WHOLE_NUMBERS)
+def test_categories_and_integers(name, path):
+    to_onnx(chain((4,), Drawing(WHOLE_NUMBERS[name])), path, random=True)
+    with np.errstate(divide="ignore"):
+        drawn = run(path, np.tile(np.log(PROBABILITIES) + 80, (4000, 1)))
+    shares = np.bincount(drawn.ravel(), minlength=4) / drawn.size
+    expected = PROBABILITIES if "categories" in name else np.full(4, 0.25)
+    np.testing.assert_allclose(shares, expected, rtol=0.15)
+
+
+def test_a_policy_with_other_weights_or_another_sampler_fails(path):
+    def policy():
+        steps = [layers.Dense(4), Drawing(latent), layers.Dense(4), Step(lambda x: 3 * x)]
+        steps[1].name = "noise"
+        return chain((4,), *steps, Drawing(WHOLE_NUMBERS["categories"]))
+
+    to_onnx(model := policy(), path, random=True)
+    assert not verify(policy(), path, random=True).passed
+    file = onnx.load(path)
+    next(node for node in file.graph.node if node.op_type == "LessOrEqual").op_type = "Greater"
+    onnx.save(file, path)
+    assert "categorical distribution" in verify(model, path, random=True).failures[0]
+
+
 def test_monte_carlo_dropout(path):
     to_onnx(chain((None,), Training(layers.Dropout(0.25))), path, random=True)
     y = run(path, np.ones((100, 100), "float32"))

@@ -24,6 +24,11 @@ EXCUSES = {
     Excuse.INNER_LAYER: (lambda error: excuses.in_inner_layer(error, 6, 1e-5), 5.9e-4, 6.1e-4),
     Excuse.HUGE_INPUTS: (lambda error: excuses.on_huge_inputs(error, 50, 100), 4.9, 5.1),
     Excuse.INNER_NAN: (excuses.is_inner_nan, np.nan, np.inf),
+    Excuse.EARLIER_CHUNKS: (
+        lambda error: excuses.as_in_earlier_chunks(error, 1e-5, 1, 7),
+        1.99e-5,
+        2.01e-5,
+    ),
     Excuse.DRIFT: (lambda error: ~excuses.has_drifted(error, 3), 0.029, 0.031),
 }
 
@@ -47,6 +52,11 @@ def test_the_manual_names_each_one():
 
 def test_ordinary_inputs_are_not_huge():
     assert not excuses.on_huge_inputs(one(1e-3), 50, 10).any()
+
+
+def test_some_chunks_are_judged_alone_and_none_may_be_far_off():
+    assert not excuses.as_in_earlier_chunks(one(1e-6), 1e-5, 1, 8).any()
+    assert not excuses.as_in_earlier_chunks(one(1.01e-3), 0.5, 1, 7).any()
 
 
 def test_noise_that_overflows_allows_nothing():

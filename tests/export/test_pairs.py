@@ -37,7 +37,8 @@ def build(modes):
 
 def saved(model, folder):
     module = tf.Module()
-    module.held = [variable.value for variable in model.variables]
+    states = [state for layer in model.layers for state in getattr(layer, "states", None) or ()]
+    module.held = [variable.value for variable in (*model.variables, *states)]
     spec = tf.TensorSpec((ROWS, 4, 4, 3), name="x")
     serve = tf.function(lambda x: dict(zip("ab", model(x), strict=True)), input_signature=[spec])
     tf.saved_model.save(module, folder, serve)

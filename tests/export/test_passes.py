@@ -104,6 +104,13 @@ CASES = {
         "nodes removed",
     ),
     "float16": (lambda: chain((3,), layers.Dense(2)), {"dtype": "float16"}, "nodes in float16"),
+    "float64 products": (
+        lambda: chain(
+            (3, 2), Step(lambda x: x @ ops.swapaxes(x, 1, 2), dtype="float64"), dtype="float64"
+        ),
+        {},
+        "products shielded",
+    ),
     "residuals": (zoo.encoder, {}, "sums kept apart"),
     "tied tables": (tied, {}, "tied tables stored once"),
 }

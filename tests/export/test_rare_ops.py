@@ -1,10 +1,12 @@
 """TensorFlow's less common ops against its own kernels: on ties, edges and empty inputs."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from exporting import Step, around, assert_agrees, normal
+from exporting import Step, around, assert_agrees, normal, run
 from keras_rectifiers_export import ExportError, to_onnx
 
 raw = tf.raw_ops
@@ -168,3 +170,49 @@ def test_an_op_with_no_conversion_is_refused(path):
 
     with pytest.raises(ExportError, match="DenseToDenseSetOperation in the layer 'sets'"):
         to_onnx(around(Step(differences, name="sets"), TIES), path)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("range_given", [True, False])
+@pytest.mark.parametrize("axis", [None, 1])
+def test_quantize_and_dequantize(axis, range_given, path):
+    low, high = (-1.5, 2.0) if axis is None else ([-1, -3, 0, -0.5], [2, 1, 1.5, 0.5])
+
+    def coarse(x):
+        quantize, choices = tf.quantization.quantize_and_dequantize_v2, [(True, False)] * 2
+        if axis and range_given:  # Only this op takes a vector of ranges.
+            ends = {"input_min": np.float32(low), "input_max": np.float32(high)}
+            return raw.QuantizeAndDequantizeV3(input=x, num_bits=3, axis=axis, **ends)
+        settings = {"num_bits": 3, "range_given": range_given, "axis": axis}
+        return [
+            quantize(x, low, high, signed, round_mode=mode, narrow_range=narrow, **settings)
+            for signed, narrow, mode in itertools.product(*choices, ("HALF_TO_EVEN", "HALF_UP"))
+        ]
+
+    to_onnx(model := around(Step(coarse), TIES), path)
+    for x in (*ROWS[:3], 0 * TIES):
+        assert_agrees(path, model, x)
+
+
+def test_a_spectrum_from_its_magnitude_and_phase(path):
+    def halved(x):
+        spectrum = tf.signal.rfft(x)
+        size, phase = (tf.cast(f(spectrum), "complex64") for f in (tf.abs, tf.math.angle))
+        return tf.signal.irfft(size * tf.exp(1j * phase - np.log(2)))
+
+    to_onnx(around(Step(halved), normal(2, 16)), path)
+    np.testing.assert_allclose(run(path, normal(3, 16)), normal(3, 16) / 2, atol=1e-5)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("equation", ["bij->b", "bii->bi", "bii->b", "bij->jb", "bii,bij->bj"])
+def test_an_einsum_of_large_integers_is_exact(equation, path):
+    x, count = 2**60 + np.arange(18).reshape(2, 3, 3), equation.count(",") + 1
+    to_onnx(around(Step(lambda x: tf.einsum(equation, *[x] * count)), x), path)
+    np.testing.assert_array_equal(run(path, x), np.einsum(equation, *[x] * count), strict=True)
+
+
+def test_a_class_of_characters_may_hold_nul(path):
+    x = np.array(["a\0b\1c", "\0", "plain"], object)
+    to_onnx(around(Step(lambda x: tf.strings.regex_replace(x, "[\0-\1c]", "_")), x), path)
+    assert run(path, x).tolist() == ["a_b__", "_", "plain"]

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 import pytest
 import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 
 import keras_rectifiers as kr
 from backends import OLD_KERAS, run_python
-from exporting import chain, cnn, mlp, normal
+from exporting import Step, assert_agrees, chain, cnn, mlp, normal
 from keras_rectifiers_export import (
     ExportError,
     UsageError,
@@ -227,3 +227,33 @@ def test_only_long_exports_show_their_stages(path, capsys, monkeypatch):
 def test_an_opset_that_is_too_new_for_the_installed_versions(path):
     with pytest.raises(UsageError, match=r"too new.*Choose a lower one"):
         to_onnx(chain((2,), layers.Dense(1)), path, opset=28)
+
+
+# A step that can't be traced, what the refusal says, and the step as its advice has it.
+UNTRACEABLE = {
+    "a method of NumPy's": (
+        lambda x: x - x.mean(),
+        "Use keras.ops, as in",
+        lambda x: x - ops.mean(x),
+    ),
+    "a branch on a value": (
+        lambda x: -x if ops.sum(x) > 0 else x,
+        "Use keras.ops.cond",
+        lambda x: ops.cond(ops.sum(x) > 0, lambda: -x, lambda: x),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_advice_on_a_step_that_cannot_be_traced_works(name, path):
+    broken, advice, mended = UNTRACEABLE[name]
+
+    def model_of(function):
+        step = Step(function, name="odd")
+        step.compute_output_shape = lambda shape: shape
+        return chain((3,), step)
+
+    with pytest.raises(ExportError, match=f"^(?!.*fixed sizes).*'odd'.*{advice}"):
+        to_onnx(model_of(broken), path)
+    to_onnx(model_of(mended), path)
+    assert_agrees(path, model_of(mended), normal(2, 3))

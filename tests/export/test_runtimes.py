@@ -50,6 +50,9 @@ def models():
     )
     wide = Step(lambda x: tf.cos(x) + tf.reduce_sum(x), dtype="float64")
     yield "cosine", chain((3,), wide, dtype="float64"), normal(2, 3).astype(float), {}
+    # Or fuse a float64 product with a transpose or a scale, into an op that has no float64.
+    gram = Step(lambda x: tf.matmul(x * 0.3, x, transpose_b=True) / 3, dtype="float64")
+    yield "gram", chain((3, 2), gram, dtype="float64"), normal(2, 3, 2).astype(float), {}
     words = layers.TextVectorization(vocabulary=["café", "dont", "stop"])
     yield "punctuation", chain((), words, dtype="string"), texts("Don't\tSTOP, café!", "", "É"), {}
 
@@ -99,3 +102,5 @@ def test_the_report_names_the_release_that_a_file_needs(path):
     product = chain((3,), Step(lambda x: tf.reduce_prod(x, 1), dtype="float64"), dtype="float64")
     assert "needs    onnxruntime 1.20 or later" in str(to_onnx(product, path))
     assert to_onnx(chain((3,), layers.Dense(2)), path, opset=23).onnxruntime == "1.23"
+    quantized = to_onnx(chain((8,), layers.Dense(8)), path, normal(200, 8), opset=23, dtype="int8")
+    assert quantized.onnxruntime == "1.24"

@@ -55,7 +55,9 @@ def test_a_count_is_taken_past_the_constant_that_wraps_it(path):
 
 
 def test_a_stream_that_drifts_by_rounding_is_inconclusive(path):
-    cell = layers.SimpleRNN(32, stateful=True, recurrent_initializer=keras.initializers.Orthogonal(3))
+    cell = layers.SimpleRNN(
+        32, stateful=True, recurrent_initializer=keras.initializers.Orthogonal(3)
+    )
     report = to_onnx(functional((2, 4, 2), cell, layers.Dense(3)), path)
     assert report.inconclusive and "drifts away" in str(report)
 
@@ -72,7 +74,9 @@ def test_a_model_trained_in_batches_serves_any_number_of_streams(library, kind, 
     assert not report.inconclusive and report.inputs[1].shape == ("batch", 4)
     expected = np.stack([model.predict_on_batch(x) for x in chunks])
     for rows in (1, 4):
-        np.testing.assert_allclose(run_stream(path, chunks[:, :rows]), expected[:, :rows], atol=1e-5)
+        np.testing.assert_allclose(
+            run_stream(path, chunks[:, :rows]), expected[:, :rows], atol=1e-5
+        )
 
 
 def test_a_sample_is_played_as_one_stream(path):
@@ -80,7 +84,9 @@ def test_a_sample_is_played_as_one_stream(path):
         def total(x, so_far):
             return ops.tanh(x) + ops.tanh(ops.relu(so_far * so_far - most)), so_far + x
 
-        return keras.Sequential([keras.Input(batch_shape=(1, 4)), Carry(total, ((1, 4), "float32", 0))])
+        return keras.Sequential(
+            [keras.Input(batch_shape=(1, 4)), Carry(total, ((1, 4), "float32", 0))]
+        )
 
     to_onnx(clipped(1e14), path)
     sample = normal(300, 4) + 1e4
@@ -118,7 +124,10 @@ def sliding_window(length):
         both = ops.concatenate([past, x], 1)
         return both, both[:, 1:]
 
-    steps = [layers.Conv1D(32, length + 1, activation="relu"), layers.Conv1D(32, 1, activation="relu")]
+    steps = [
+        layers.Conv1D(32, length + 1, activation="relu"),
+        layers.Conv1D(32, 1, activation="relu"),
+    ]
     carry = Carry(window, ((1, length, 8), "float32", 0))
     model = functional((1, 1, 8), carry, *steps, layers.Flatten(), layers.Dense(2))
     model.compile(loss="mse")

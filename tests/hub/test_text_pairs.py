@@ -61,7 +61,9 @@ def classifier(mode):
     backbone = families.backbone("Bert")
     scores = keras.layers.Dense(8)(Head(mode)(backbone(backbone.input)["pooled_output"]))
     model = models.TextClassifier(inputs=backbone.input, outputs=scores, compile=False)
-    model.preprocessor = models.BertTextClassifierPreprocessor(models.BertTokenizer(words, True), 12)
+    model.preprocessor = models.BertTextClassifierPreprocessor(
+        models.BertTokenizer(words, True), 12
+    )
     return model
 
 

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import tensorflow as tf
 
-from . import draws, grappler
+from . import draws, grappler, tensorflow1
 from .constants import Constants
 from .record import BRANCHES, LOOPS, Graph, Tensor, TfOp, constant_tensor, needed, slots_of
 from .variables import Variables
@@ -57,6 +58,7 @@ class Reader:
         inputs = tuple(self.tensors[x.name] for x in given)
         outputs = tuple(self.tensors[y.name] for y in function.outputs)
         self.graph, self._ops = Graph(inputs, needed(ops, outputs), outputs), ops
+        tensorflow1.require_no_branch(self.graph)
 
     def carrying(self, start: Mapping[int, Tensor]) -> Graph:
         """The record with these variables' first values as inputs, and their last as outputs."""
@@ -64,9 +66,11 @@ class Reader:
         return Graph((*self.graph.inputs, *start.values()), needed(self._ops, outputs), outputs)
 
     def _read(
-        self, nodes: Iterable[Any], tensors: dict[str, Tensor], outer: str | None, ops: list[TfOp]
+        self, nodes: Sequence[Any], tensors: dict[str, Tensor], outer: str | None, ops: list[TfOp]
     ) -> None:
         assertions: dict[str, TfOp] = {}
+        tensorflow1.require_no_loop({node.op for node in nodes})
+        switches = tensorflow1.Switches(self._constants.value_of)
         for node in _in_order(nodes):
             schema = self._tf_graph.op_def_for_type(node.op)
             attrs = _attributes(node, schema)
@@ -87,7 +91,9 @@ class Reader:
                 schema,
                 after=tuple(assertions[name] for name in controls if name in assertions),
             )
-            outputs = self._take(op, ops)
+            outputs = switches.outputs_of(node.name, op, controls)
+            if outputs is None:
+                outputs = self._take(op, ops)
             if node.op == "Assert" or re.search(r"(^|/)AssertGuard$", node.name):
                 assertions[node.name] = op
             elif node.op == "Identity" and names[0].split(":")[0] in assertions:
@@ -102,6 +108,10 @@ class Reader:
             return [constant_tensor(op.attrs["value"])]
         if op.type in ("Identity", "IdentityN") and all(x.value is not None for x in op.inputs):
             return op.inputs
+        if op.type == "PlaceholderWithDefault":  # One that is an input never gets here.
+            return op.inputs
+        if op.type in tensorflow1.VARIABLES:
+            return [tensorflow1.value_of(op)]
         if op.type in _CALLS:
             return self._call(op.attrs["f"], op.inputs, op.layer, ops)
         if op.type in LOOPS:
@@ -119,6 +129,9 @@ class Reader:
             self.variables.write(op)
         elif distribution := draws.distribution_of(op):
             op = self._reseeded(op, distribution)
+        elif shape := draws.kept_whole(op, self._makers, self._constants.value_of):
+            one = constant_tensor(np.ones((), op.outputs[0].dtype.as_numpy_dtype))
+            op = self._like(op, "Fill", [shape, one], T=one.dtype, index_type=shape.dtype)
         elif rewrite := grappler.rewrite_of(op, self._makers, self._constants):
             op = self._like(op, rewrite[0], [rewrite[1]])
         ops.append(op)
@@ -142,15 +155,18 @@ class Reader:
         return self._take(self._like(op, "AssignVariableOp", [handle, *after]), ops)
 
     def _reseeded(self, op: TfOp, distribution: str) -> TfOp:
-        (shape, *seed), (fresh, seeded) = op.inputs, draws.OPS[distribution]
+        (parameters, seed), (fresh, seeded) = draws.parted(op), draws.OPS[distribution]
+        # Each op has its own name for the type of its output.
+        types = dict.fromkeys(("dtype", "output_dtype", "Tout"), op.outputs[0].dtype)
+        plain = dataclasses.replace(op, attrs=types | {"T": parameters[0].dtype})
         if self._seeds == "left out":
-            return self._like(op, fresh, [shape], T=shape.dtype, seed=0, seed2=0)
+            return self._like(plain, fresh, parameters, seed=0, seed2=0)
         if self._seeds == "as they are" or (seed and all(map(self._constants.knows, seed))):
             return op
         self.made_up_seeds += 1
         made_up = constant_tensor([self.made_up_seeds, 0])
-        attrs = {"dtype": op.attrs["dtype"], "T": shape.dtype, "Tseed": made_up.dtype}
-        return self._like(dataclasses.replace(op, attrs=attrs), seeded, [shape, made_up])
+        inputs = draws.seeded_inputs(distribution, parameters, made_up)
+        return self._like(plain, seeded, inputs, Tseed=made_up.dtype)
 
     def _gather_from(self, table: Tensor, op: TfOp) -> TfOp:
         axis = [constant_tensor(op.attrs["batch_dims"])] if "batch_dims" in op.attrs else []

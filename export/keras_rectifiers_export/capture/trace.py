@@ -37,7 +37,7 @@ LOCK = threading.RLock()  # Held whenever a model is read or altered.
 _our_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 _TAG = re.compile(r"keras_layer_(\d+)")
 # These can hide a wrong input, so the check looks at that too.
-_HIDING_OPS = {"ArgMax", "ArgMin", "LogSoftmax", "Sigmoid", "Softmax", "Tanh", "TopKV2"}
+_HIDING_OPS = set("ArgMax ArgMin LogSoftmax Multinomial Sigmoid Softmax Tanh TopKV2".split())
 # How often these call their inner layers depends on how they are traced.
 _REPEATING = {"Bidirectional", "RNN", "TimeDistributed"}
 
@@ -215,8 +215,9 @@ class Tracer:
             number = numbers.get(op.layer or "", -1)
             if distribution := draws.distribution_of(op):
                 found.setdefault((-1, distribution), []).append(op.outputs[0])
-            if op.type in _HIDING_OPS and op.layer not in self._repeating:
-                found.setdefault((number, op.type), []).append(op.inputs[0])
+            kind = op.type.removeprefix("Stateless")
+            if kind in _HIDING_OPS and op.layer not in self._repeating:
+                found.setdefault((number, kind), []).append(op.inputs[0])
         order = {y: index for index, op in enumerate(graph.ops) for y in op.outputs}
         taps = [
             (Tap(layer, kind, number, len(tensors)), tensor)
@@ -238,9 +239,10 @@ class Tracer:
                 )
             if not draws.distribution_of(draw) or draw not in graph.ops:
                 raise ExportError(
-                    f"A file can draw normal and uniform numbers, outside loops and branches, and "
-                    f"{where} uses {draw.type}{'' if draw in graph.ops else ' inside one'}. Derive "
-                    "the draw from those, or take it as an input of the model."
+                    "A file can draw normal and uniform numbers, integers and categories, outside "
+                    f"loops and branches, and {where} uses {draw.type}"
+                    f"{'' if draw in graph.ops else ' inside one'}. Derive the draw from those, "
+                    "or take it as an input of the model."
                 )
         if repeating := draws.first_repeating(graph, changing):
             raise ExportError(

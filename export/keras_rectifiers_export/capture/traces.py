@@ -19,6 +19,8 @@ from .trace import Mode, Rules, Trace, Tracer, place
 
 Shapes = tuple[tuple[int, ...], ...]
 
+_ANY_SIZE = 32
+
 
 class Traces:
     """`pack` nests a flat list of inputs as the model takes them. `raw` ones need preprocessing."""
@@ -46,15 +48,41 @@ class Traces:
                 list(map(tensor_spec, self._inputs)), {**any_size.RULES, **(rules or {})}, mode
             )
         except Rejected as error:
-            why = gist(error)
-            if isinstance(error.__cause__, tf.errors.OperatorNotAllowedInGraphError):
-                why = "its Python code branches on, or loops over, an unknown size or value."
-            raise ExportError(
-                f"Keras can't trace {place(self.tracer.failed_in)} for "
-                f"{listed(self._inputs)}: {why} If the model needs fixed sizes, "
-                "pass them in input_signature (--input on the command line)."
-            ) from error.__cause__
+            raise ExportError(self._why_untraceable(error)) from error.__cause__
         return self._made.setdefault(None, trace) if rules is None else trace
+
+    def _why_untraceable(self, error: Rejected) -> str:
+        """Unknown sizes are only blamed if the same step gets further with known ones."""
+        layer, cause = self.tracer.failed_in, error.__cause__
+        start = f"Keras can't trace {place(layer)} for {listed(self._inputs)}"
+        is_branch = isinstance(cause, tf.errors.OperatorNotAllowedInGraphError)
+        known = [
+            tuple(n if isinstance(n, int) else _ANY_SIZE for n in x.shape) for x in self._inputs
+        ]
+        try:
+            self.at(tuple(known))
+            fails_alike = False
+        except Rejected as again:
+            fails_alike = self.tracer.failed_in == layer and type(again.__cause__) is type(cause)
+        if not fails_alike:
+            why = (
+                "its Python code branches on, or loops over, an unknown size." if is_branch else ""
+            )
+            return (
+                f"{start}: {why or gist(error)} It needs fixed sizes: pass them in "
+                "input_signature (--input on the command line)."
+            )
+        if is_branch:
+            return (
+                f"{start}: its Python code branches on, or loops over, a tensor's value. Use "
+                "keras.ops.cond, where or while_loop there."
+            )
+        if isinstance(cause, AttributeError) and "Tensor' object has no attribute" in str(cause):
+            return (
+                f"{start}: {gist(error)} A traced tensor has none of NumPy's or PyTorch's methods. "
+                "Use keras.ops, as in keras.ops.mean(x) for x.mean()."
+            )
+        return f"{start}: {gist(error)}"
 
     def at(self, shapes: Shapes) -> Trace:
         """The model as `predict` traces it for a first batch of these shapes. May be `Rejected`."""

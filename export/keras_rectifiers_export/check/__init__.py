@@ -31,9 +31,16 @@ class Verdict(NamedTuple):
 
 
 def check(
-    reference: Reference, path: Path, policy: Policy, held_out: Sequence[Episode] | None = None
+    reference: Reference,
+    path: Path,
+    policy: Policy,
+    held_out: Sequence[Episode] | None = None,
+    signature: str | None = None,
 ) -> Verdict:
-    """A quantized file is judged on `held_out`, or else on the whole sample."""
+    """A quantized file is judged on `held_out`, or else on the whole sample.
+
+    `signature` picks one of the file's, if that is a SavedModel.
+    """
     interface = reference.interface
     report = Report(str(path), "SavedModel" if path.is_dir() else "ONNX")
     report.notes = list(notes_on(reference))
@@ -41,7 +48,7 @@ def check(
     failure, excess = None, 0.0
     try:
         with contextlib.ExitStack() as stack:
-            file = runners.open_file(path)
+            file = runners.open_file(path, signature)
             stack.callback(file.release)  # Windows can't move a file that is mapped.
             player = _player_for(reference, file, report)
             if policy.dtype == "int8":

@@ -116,6 +116,11 @@ class Difference:
         errors = (self.error, self.passed_errors)
         return max(self._largest_allowed, *(float(error.max(initial=0)) for error in errors))
 
+    def largest_excused(self, *excuses: Excuse) -> float:
+        places = [self.excused[excuse] for excuse in excuses if excuse in self.excused]
+        is_chosen = np.isin(self.passed_places, np.concatenate([self.places[:0], *places]))
+        return float(self.passed_errors[is_chosen].max(initial=0))
+
     def excuse(self, excuse: Excuse, chosen: np.ndarray) -> None:
         if excuse is not Excuse.INNER_NAN:
             chosen = chosen & self.is_excusable

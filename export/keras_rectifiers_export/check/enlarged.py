@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from keras_rectifiers.data.reading import has_equal_rows
+from keras_rectifiers.data.reading import count_rows, has_equal_rows, take_rows
 
 from ..errors import UsageError
 from ..inputs.samples import Sample
@@ -24,12 +24,13 @@ def episodes(reference: Reference) -> Iterator[Episode]:
         return
     arrays = sample.groups[0]
     if has_equal_rows(arrays):
-        per_example = sum(x[:1].size for x in arrays) or 1
+        per_example = sum(x.size for x in take_rows(arrays, slice(1))) or 1
         count = int(np.clip(_MOST_ELEMENTS // per_example, _FEWEST_EXAMPLES, _MOST_EXAMPLES))
-        arrays = [x[:count] for x in arrays]
+        arrays = take_rows(arrays, slice(count))
     larger = []
     for spec, x in zip(reference.interface.inputs, arrays, strict=True):
-        larger.append(_enlarged(x, spec.dtype) if spec.name in reference.quantities else x)
+        is_quantity = x.ndim and spec.name in reference.quantities
+        larger.append(_enlarged(x, spec.dtype) if is_quantity else x)
     label = f"the sample ×{GAIN}"
     try:
         for episode in reference.sample_episodes(Sample([larger])):
@@ -40,7 +41,7 @@ def episodes(reference: Reference) -> Iterator[Episode]:
                 ]
             )
     except UsageError:
-        reference.left_out[REJECTED] += len(larger[0])
+        reference.left_out[REJECTED] += count_rows(larger)
 
 
 def _enlarged(x: np.ndarray, dtype: str) -> np.ndarray:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_rectifiers.data.reading import count_rows
+
 from ..capture.record import Tensor
 from ..capture.trace import Trace
 
@@ -69,7 +71,7 @@ class Step:
 
     @property
     def rows(self) -> int:
-        return len(self.inputs[0])
+        return count_rows(self.inputs)
 
     @property
     def counted(self) -> np.ndarray:

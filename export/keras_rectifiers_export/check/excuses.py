@@ -14,6 +14,7 @@ _NOISE_MARGIN = 2.0
 _MOST_FOR_SHORTCUTS = 1e-4
 _INNER_FACTOR = 10
 _MOST_ON_HUGE_INPUTS = 0.1
+_MOST_AS_BEFORE = 1e-3
 _UNSTABLE_MARGIN = 4
 
 
@@ -26,6 +27,7 @@ class Excuse(enum.Enum):
     INNER_LAYER = "inner layer"
     HUGE_INPUTS = "huge inputs"
     INNER_NAN = "inner NaN"
+    EARLIER_CHUNKS = "earlier chunks"
     DRIFT = "drift"
 
 
@@ -69,6 +71,18 @@ def is_unstable(wrong: np.ndarray, moved: np.ndarray) -> np.ndarray:
     far each single value could move. One value at a jump still can't excuse all the others.
     """
     return (moved > 0) & (wrong <= _UNSTABLE_MARGIN * moved)
+
+
+def as_in_earlier_chunks(
+    error: np.ndarray, explained: float, largest: float, number: int
+) -> np.ndarray:
+    """Running the noise for each of a stream's hundreds of chunks would take minutes.
+
+    So an error may be as rounding has `explained` it before in that output. The chunks whose
+    `number` is a power of two still get their own runs, which keeps small columns in view.
+    """
+    most = min(_NOISE_MARGIN * explained, _MOST_AS_BEFORE * largest)
+    return (error <= most) & (number.bit_count() > 1)
 
 
 def has_drifted(error: np.ndarray, largest: float) -> np.ndarray:

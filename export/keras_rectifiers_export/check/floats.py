@@ -34,6 +34,7 @@ class FloatJudge(Judge):
         self._outputs = reference.interface.outputs
         self._names = reference.interface.all_outputs
         self._ordinary_scales = [magnitude(y) for y in reference.first.expected]
+        self._explained: list[float] = []  # Each output's largest rounding error in this episode.
         self._responses = Responses(policy)
         self._steadiness = Steadiness(has_sample=reference.subject.sample is not None)
 
@@ -62,7 +63,7 @@ class FloatJudge(Judge):
         if played.number and any(differences):
             # The allowance is for one chunk's rounding, so the earlier ones' has to go.
             carried, differences = differences, self._differences(played.afresh(), scales)
-        left_out = self._excuse(step, differences, scales)
+        left_out = self._excuse(played, differences, scales)
         self._note_errors(step, differences, scales)
         for name, difference in zip(self._names, differences, strict=False):
             if difference:
@@ -84,18 +85,28 @@ class FloatJudge(Judge):
         return [Difference(ours, theirs, self.allowed(ours, scale)) for ours, theirs, scale in rows]
 
     def _excuse(
-        self, step: Step, differences: Sequence[Difference], scales: Sequence[float]
+        self, played: Played, differences: Sequence[Difference], scales: Sequence[float]
     ) -> dict[str, np.ndarray]:
         """Gives the examples that had to be left out, by the reason."""
-        for difference, scale in zip(differences, scales, strict=True):
+        step = played.step
+        if not played.number:
+            self._explained = [0.0] * len(self._names)
+        for difference, scale, explained in zip(differences, scales, self._explained, strict=False):
             covered = excuses.on_huge_inputs(difference.error, scale, step.gain)
             difference.excuse(Excuse.HUGE_INPUTS, covered)
+            covered = excuses.as_in_earlier_chunks(
+                difference.error, explained, scale, played.number
+            )
+            difference.excuse(Excuse.EARLIER_CHUNKS, covered)
         if not any(differences):
             return {}
         tensors = list(zip(step.trace.graph.outputs, differences, strict=False))
         explanation = Explanation(step, tensors, self.policy)
         explanation.leave_out_undefined()
         self.look_for_excuses(explanation, step)
+        for index, difference in enumerate(differences):
+            rounding = difference.largest_excused(Excuse.ROUNDING, Excuse.SHORTCUT)
+            self._explained[index] = max(self._explained[index], rounding)
         return explanation.left_out
 
     def _take_drift(

@@ -71,6 +71,8 @@ class Values:
         return self.is_real and self.domain.is_guarded if style == "missing" else bool(self.rows)
 
     def draw(self, shape: tuple[int, ...], style: Style, gain: float = 1.0) -> np.ndarray:
+        if not shape:
+            return self.draw((1,), style, gain).reshape(())
         style = style if style == "tame" or self.has(style) else "ordinary"
         if self.dtype == "string":
             return self._text(shape, style)
@@ -94,6 +96,8 @@ class Values:
             return self.rng.integers(-(self.rows or 20), self.rows or 20, shape)
         if style == "every row":
             return np.arange(math.prod(shape)).reshape(shape) % (self.rows or 1)
+        if style == "tame" and self.seen is not None and not (self.domain.keys or self.rows):
+            return np.resize(self.seen, shape)  # They may be sizes, which only fit in their order.
         if self.domain.keys:
             values = self._known(shape)
             return values + (self.rng.random(shape) < 0.2) * (style != "tame")
@@ -106,7 +110,7 @@ class Values:
             return values
         if self.seen is not None and self.dtype != "uint8":
             values = self.rng.choice(self.seen.ravel(), shape)
-            values[1::2] *= (self.rng.random(values[1::2].shape) < 0.8) | (style == "tame")
+            values[1::2] *= self.rng.random(values[1::2].shape) < 0.8
             return values
         if style == "tame":
             return np.ones(shape, int)

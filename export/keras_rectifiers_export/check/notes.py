@@ -27,7 +27,7 @@ def notes_on(reference: Reference) -> Iterator[str]:
             "whole of it. Keep its last inputs in a variable, and put them before each chunk."
         )
     batch = subject.source.stateful_batch
-    if batch and batch > 1 and reference.interface.inputs[0].shape[0] == batch:
+    if batch and batch > 1 and reference.interface.inputs[0].shape[:1] == (batch,):
         yield (
             f"The file takes {batch} streams at once, as the model does. For any number, give "
             "input_signature a batch size of None (--input on the command line)."

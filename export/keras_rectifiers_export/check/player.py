@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from keras_rectifiers.data.reading import take_rows
+
 from ..errors import gist
 from ..findings import Finding
 from ..inputs.signature import identifiers
@@ -99,7 +101,7 @@ class Player:
             loses_fractions = "float" in ours.dtype and "float" not in theirs.dtype
             if loses_fractions or (ours.dtype == "string") != (theirs.dtype == "string"):
                 raise Finding(f"The model takes {ours}, and the file takes {theirs}.")
-        keeps_batch = all(x.shape[:1] == (interface.declared_batch,) for x in inputs)
+        keeps_batch = all(x.shape[:1] == (interface.declared_batch,) for x in inputs if x.shape)
         self.fixed_batch = interface.declared_batch if keeps_batch else None
         self.renamed = {a: b.name for a, b in zip(names, self._inputs, strict=True) if a != b.name}
         self._channels_first = interface.channels_first or stored_channels_first(file.metadata)
@@ -134,7 +136,7 @@ class Player:
         for start in range(0, rows, size):
             batch = np.arange(start, start + size) % rows
             own = [x[batch] if x.shape[:1] == (rows,) else x for x in state]
-            results.append(self._run_batch(step, [x[batch] for x in step.inputs], own))
+            results.append(self._run_batch(step, take_rows(step.inputs, batch), own))
         return [np.concatenate(parts)[:rows] for parts in zip(*results, strict=True)]
 
     def _run_batch(

@@ -8,7 +8,7 @@ from typing import final
 
 import numpy as np
 
-from keras_rectifiers.data.reading import has_equal_rows
+from keras_rectifiers.data.reading import count_rows, has_equal_rows, take_rows
 
 from .. import progress
 from ..capture.replay import Rejected
@@ -59,7 +59,7 @@ class Predictions(Reference):
         state = [x.start for x in self.interface.carried]
         known = self._first_of_sample if part is None else None
         for arrays in sample.groups:
-            left = len(arrays[0])
+            left = count_rows(arrays)
             for batch in self._batches(arrays):
                 step = known or self._answered(label, batch, arrays, state)
                 known, left = None, left - step.rows
@@ -80,14 +80,15 @@ class Predictions(Reference):
         try:
             return self._oracle.step(Kind.SAMPLE, label, batch, state)
         except Rejected as error:
-            if len(batch[0]) >= len(group[0]) or self._sizes.shares_rows:
+            if count_rows(batch) >= count_rows(group) or self._sizes.shares_rows:
                 raise self.subject.cannot_run(error) from error
         # One input's rows may point at another's, as a graph's edges do.
         return self._answered(label, group, group, state)
 
     def _batches(self, arrays: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
         """A group of the sample, cut so that no tensor inside the model gets very large."""
-        total, firsts = len(arrays[0]), {spec.shape[0] for spec in self.interface.inputs}
+        total = count_rows(arrays)
+        firsts = {spec.shape[0] for spec in self.interface.inputs if spec.shape}
         if built_for := self.subject.source.stateful_batch:
             firsts = {built_for}
         parts: Iterable[np.ndarray | slice] = [slice(None)]
@@ -96,21 +97,22 @@ class Predictions(Reference):
             parts = np.array_split(np.arange(total), math.ceil(total / self._rows_at_once(arrays)))
         elif has_equal_rows(arrays) and len(firsts) == 1 and isinstance(size := firsts.pop(), int):
             parts = np.arange(math.ceil(total / size) * size).reshape(-1, size) % total
-        return ([array[rows] for array in arrays] for rows in parts)
+        return (take_rows(arrays, rows) for rows in parts)
 
     def _rows_at_once(self, arrays: Sequence[np.ndarray]) -> int:
         known = axes.shapes(self.interface.inputs, self._sizes.sizes)
-        pairs = zip(arrays, known, strict=True)
-        growth = max(x[:1].size / (math.prod(shape[1:]) or 1) for x, shape in pairs)
+        first = take_rows(arrays, slice(1))
+        pairs = zip(first, known, strict=True)
+        growth = max(x.size / (math.prod(shape[1:]) or 1) for x, shape in pairs)
         # Attention grows with the square of a length.
-        peak = self._smallest.peak / known[0][0] * max(growth, 1) ** 2
-        by_input = _MOST_INPUT_ELEMENTS / (sum(x[:1].size for x in arrays) or 1)
+        peak = self._smallest.peak / axes.rows_in(known) * max(growth, 1) ** 2
+        by_input = _MOST_INPUT_ELEMENTS / (sum(x.size for x in first) or 1)
         return max(int(min(_MOST_ROWS, by_input, MODEST_WORK / peak)), 1)
 
     def only(self, step: Step, rows: np.ndarray) -> Step:
         if not self._sizes.shares_rows:
             return step
-        inputs, state = [x[rows] for x in step.inputs], []
+        inputs, state = take_rows(step.inputs, rows), []
         for carried, value in zip(self.interface.carried, step.state, strict=True):
             state.append(value[rows] if carried.input.shape[:1] == (axes.BATCH,) else value)
         with contextlib.suppress(Rejected):

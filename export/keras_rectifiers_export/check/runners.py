@@ -211,15 +211,13 @@ class SavedModel:
     format = "SavedModel"
     opset: int | None = None
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, signature: str | None) -> None:
         self.path = path
         self.metadata: dict[str, str] = {}
         if not saved_model.is_one(path):
             raise _not_an_export(path, "it holds no saved_model.pb")
         self._loaded = saved_model.load(path)  # It owns the signature's variables.
-        self._function = saved_model.serving_signature(self._loaded)
-        if self._function is None:
-            raise Finding("The SavedModel has no serving signature.")
+        self._function = saved_model.signature_of(self._loaded, signature)
         specs, results = (
             self._function.structured_input_signature[1],
             self._function.structured_outputs,
@@ -241,8 +239,8 @@ class SavedModel:
 File = OnnxFile | SavedModel
 
 
-def open_file(path: Path) -> File:
-    return SavedModel(path) if path.is_dir() else OnnxFile(path)
+def open_file(path: Path, signature: str | None) -> File:
+    return SavedModel(path, signature) if path.is_dir() else OnnxFile(path)
 
 
 def _not_an_export(path: Path, why: str) -> UsageError:

@@ -24,6 +24,7 @@ from .undefined import rows_with_nan
 
 _INPUT_ELEMENTS_PER_BATCH = 2**13
 _MOST_ROWS = 64
+_ROWS_FOR_LABELS, _WORK_FOR_LABELS = 1024, 2**22
 _MOST_WORK = 2**28
 _MOST_UNROLLED_OPS = 3000
 _LONG = 301
@@ -106,6 +107,7 @@ class Trials:
             self._fill_the_state(self._steps[0])
         self._try_sizes()
         self._try_values(many if rows else self._base, many, row_work)
+        self._try_for_labels(row_work)
         if wide is not self._values:
             self._values = wide
             self._try("values that give NaN", many, Kind.UNUSUAL)
@@ -171,6 +173,15 @@ class Trials:
         if any(values.is_real for values in self._values):
             for gain in _GAINS:
                 self._try(f"values ×{gain}", for_gains, Kind.UNUSUAL, gain=gain)
+
+    def _try_for_labels(self, row_work: int) -> None:
+        """A label only shows a small fault near a tie, so it takes many to meet one."""
+        rows = min(_WORK_FOR_LABELS // row_work, _ROWS_FOR_LABELS)
+        has_labels = any(not y.dtype.is_floating for y in self._smallest.graph.outputs)
+        is_real = any(values.is_real for values in self._values)
+        if has_labels and is_real and self._has_batch and rows > _MOST_ROWS:
+            sizes = self._with_rows(self._base, rows)
+            self._try(f"values ×{_GAINS[0]}", sizes, Kind.UNUSUAL, gain=_GAINS[0])
 
     def _with_rows(self, sizes: Sizes, rows: int) -> dict[str, int]:
         return {**sizes, BATCH: rows} if self._has_batch else dict(sizes)
@@ -247,7 +258,7 @@ class Trials:
     ) -> Step | None:
         """Add an episode of one step, unless Keras rejects it."""
         shapes = axes.shapes(self._specs, sizes)
-        label = label or f"batch of {shapes[0][0]}"
+        label = label or f"batch of {axes.rows_in(shapes)}"
         styles = [style]
         if style == "ordinary" and not all(values.is_real for values in self._values):
             styles.append("tame")
@@ -265,5 +276,5 @@ class Trials:
                 self._steps.append(step)
                 self.episodes.append(Episode([step]))
                 return step
-        self.left_out[REJECTED] += shapes[0][0]
+        self.left_out[REJECTED] += axes.rows_in(shapes)
         return None

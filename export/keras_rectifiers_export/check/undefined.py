@@ -7,6 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from keras_rectifiers.data.reading import count_rows
+
 from ..aliases import TfTensor
 from ..capture.record import MOVES, Tensor, TfOp
 from ..capture.replay import Rejected, replay, run_op
@@ -84,7 +86,7 @@ def _layer_outputs(trace: Trace) -> set[Tensor]:
 
 def rows_with_nan(trace: Trace, fed: Sequence[np.ndarray]) -> tuple[np.ndarray, str | None]:
     """The examples for which some step gives NaN, and the layer of the first such step."""
-    rows, culprits = np.zeros(len(fed[0]), bool), []
+    rows, culprits = np.zeros(count_rows(fed), bool), []
     watched = _layer_outputs(trace) | set(trace.graph.outputs)
     for op in trace.graph.ops:
         if op.type.startswith(_UNSPECIFIED_ON_NAN):
@@ -97,5 +99,5 @@ def rows_with_nan(trace: Trace, fed: Sequence[np.ndarray]) -> tuple[np.ndarray, 
             culprits.append(makers[tensor])
 
     with contextlib.suppress(Rejected):
-        replay(trace.graph, fed, watch=watch, most_turns=most_turns(fed[:1]))
+        replay(trace.graph, fed, watch=watch, most_turns=most_turns(fed))
     return rows, next(iter(culprits), None)

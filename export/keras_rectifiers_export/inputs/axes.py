@@ -31,7 +31,7 @@ def names(inputs: Sequence[TensorInfo]) -> list[str]:
 
 def first_axes(inputs: Sequence[TensorInfo]) -> list[str]:
     """The dynamic axes that count an input's rows."""
-    return list(dict.fromkeys(n for spec in inputs if isinstance(n := spec.shape[0], str)))
+    return list(dict.fromkeys(n for spec in inputs for n in spec.shape[:1] if isinstance(n, str)))
 
 
 def shapes(inputs: Sequence[TensorInfo], sizes: Sizes) -> Shapes:
@@ -162,3 +162,7 @@ def named(
         dataclasses.replace(spec, shape=tuple(renamed.get(n, n) for n in spec.shape))
         for spec in inputs
     ]
+
+
+def rows_in(found: Shapes) -> int:
+    return next((shape[0] for shape in found if shape), 1)

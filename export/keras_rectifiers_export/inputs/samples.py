@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from keras_rectifiers.data.reading import Arrays, has_equal_rows
+from keras_rectifiers.data.reading import Arrays, count_rows, has_equal_rows, take_rows
 
 # Of a dataset, no more is kept than whichever of these comes first.
 MOST_EXAMPLES = 2048
@@ -30,13 +30,13 @@ class Sample:
 
     @property
     def examples(self) -> int:
-        return sum(len(arrays[0]) for arrays in self.groups)
+        return sum(map(count_rows, self.groups))
 
 
 def _load(arrays: Arrays) -> np.ndarray:
     """A batch's share of each limit."""
     flat = list(arrays.values() if isinstance(arrays, dict) else arrays)
-    examples = max([1, *(len(array) for array in flat[:1] if array.ndim)])
+    examples = max(count_rows(flat), 1)
     return np.array([examples / MOST_EXAMPLES, sum(array.nbytes for array in flat) / MOST_BYTES])
 
 
@@ -68,14 +68,14 @@ def from_across(batches: Iterable[Group], is_finite: bool) -> tuple[list[Group],
         stays = lots < chance
         if stays.all() or not stays.any():
             return [(arrays, lots)] if stays.any() else []
-        return [([array[stays] for array in arrays], lots[stays])]
+        return [(take_rows(arrays, stays), lots[stays])]
 
     for arrays in batches:
         if read.max() >= _MOST_SKIMMED and not is_finite:
             extent = "the first"
             break
-        seen, read = seen + len(arrays[0]), read + _load(arrays)
-        new = thinned(arrays, rng.random(len(arrays[0]) if has_equal_rows(arrays) else 1))
+        seen, read = seen + count_rows(arrays), read + _load(arrays)
+        new = thinned(arrays, rng.random(count_rows(arrays) if has_equal_rows(arrays) else 1))
         kept += new
         held += sum(_load(part) for part, _ in new)
         while held.max() > 1 and len(kept) > 2:

@@ -43,8 +43,16 @@ class Signature:
     def pack(self, flat: Sequence[Any]) -> Any:
         return tree.pack_sequence_as(self.structure, list(flat))
 
+    def with_last_size(self, index: int, size: int) -> "Signature":
+        inputs = list(self.inputs)
+        inputs[index] = dataclasses.replace(inputs[index], shape=(*inputs[index].shape[:-1], size))
+        return dataclasses.replace(self, inputs=inputs)
+
     def with_batch(self, rows: int | None) -> "Signature":
-        inputs = [dataclasses.replace(x, shape=(rows, *x.shape[1:])) for x in self.inputs]
+        inputs = [
+            dataclasses.replace(x, shape=(rows, *x.shape[1:])) if x.shape else x
+            for x in self.inputs
+        ]
         return dataclasses.replace(self, inputs=inputs)
 
 
@@ -95,16 +103,18 @@ def _fitted(source: Source, sample: Any, given: Any, across: bool) -> tuple[Sign
         every = itertools.chain(kept, map(assigned, rest))
         kept, note = samples.from_across(every, _has_a_length(sample))
     elif rest:
-        note = samples.only_the_start(sum(len(arrays[0]) for arrays in kept))
+        note = samples.only_the_start(sum(map(reading.count_rows, kept)))
     by_shape: dict[object, list[samples.Group]] = {}
     for number, arrays in enumerate(kept):
-        key = tuple((array.shape[1:], array.dtype) for array in arrays)
+        key = tuple((x.shape[1:] if x.ndim else x.item(), x.dtype) for x in arrays)
         by_shape.setdefault(key if reading.has_equal_rows(arrays) else number, []).append(arrays)
-    groups = [
-        group[0] if len(group) == 1 else [np.concatenate(a) for a in zip(*group, strict=True)]
-        for group in by_shape.values()
-    ]
-    return signature, Sample(groups, note)
+    return signature, Sample(list(map(_joined, by_shape.values())), note)
+
+
+def _joined(batches: Sequence[samples.Group]) -> samples.Group:
+    if len(batches) == 1:
+        return batches[0]
+    return [np.concatenate(x) if x[0].ndim else x[0] for x in zip(*batches, strict=True)]
 
 
 def _has_a_length(dataset: Any) -> bool:
@@ -147,7 +157,7 @@ def _with_any_batch(source: Source, found: Sequence[Arrays], given: Any) -> Sign
     if found:
         return _from_sample(found, source.built_shapes, source.is_float64)
     raise UsageError(
-        f"The model {source.name!r} doesn't declare its inputs, as subclassed models don't. "
+        f"The model {source.name!r} doesn't declare the shapes of its inputs. "
         "Give a sample (--sample on the command line) or an input_signature."
     )
 
@@ -207,14 +217,13 @@ def _describe(tensors: Any, *, free_batch: bool = False, names: Any = None) -> S
     inputs = []
     for name, tensor in zip(_unique(names), flat, strict=True):
         shape = [f"{name}_{axis}" if n is None else n for axis, n in enumerate(tensor.shape)]
-        if not shape:
-            raise UsageError(f"The input {name!r} has no batch axis, and every input needs one.")
-        if free_batch:
+        if free_batch and shape:
             shape[0] = f"{name}_0"
         dtype = tensor.dtype
         dtype = dtype if dtype == "any" else keras.backend.standardize_dtype(dtype)
         inputs.append(TensorInfo(name, tuple(shape), dtype))
-    return Signature(tree.map_structure(lambda _: 0, tensors), inputs, flat[0].shape[0])
+    batch = next((tensor.shape[0] for tensor in flat if tensor.shape), None)
+    return Signature(tree.map_structure(lambda _: 0, tensors), inputs, batch)
 
 
 def _from_specs(specs: Any, declared: Any) -> Signature:
@@ -251,7 +260,7 @@ def _from_sample(found: Sequence[Arrays], shapes: Any, wide: bool) -> Signature:
         by_axis = zip(spec.shape, zip(*(array.shape for array in arrays), strict=True), strict=True)
         shape = [sizes[0] if len(set(sizes)) == 1 and sizes[0] else free for free, sizes in by_axis]
         dtype = _serving_dtype(np.result_type(*arrays[:32]), wide)
-        inputs.append(TensorInfo(spec.name, (spec.shape[0], *shape[1:]), dtype))
+        inputs.append(TensorInfo(spec.name, (*spec.shape[:1], *shape[1:]), dtype))
     return Signature(loose.structure, inputs)
 
 

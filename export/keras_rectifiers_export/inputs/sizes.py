@@ -39,6 +39,9 @@ def run_record(
         # On an image or a signal that is too small, TensorFlow gives nothing, or nonsense.
         if not is_made_up or not op.type.startswith(_WINDOWED):
             return run_op(op, tensors)
+        # Given a negative size, oneDNN's transposed convolution aborts the process.
+        if "Backprop" in op.type and np.min(tensors[0]) < 0:
+            raise ValueError(f"a size is negative in {place(op.layer)}")
         if not _has_empty(tensors) and not _has_empty(results := run_op(op, tensors)):
             return results
         raise ValueError(f"the input is too small for {place(op.layer)}")
@@ -91,7 +94,7 @@ class InputSizes:
         attempt = functools.partial(self._attempt, any_size=True)
         equal = axes.equal_groups(self._specs, accepted, self._seen, attempt)
         self.inputs = axes.named(self._specs, equal, subject.source.is_channels_first)
-        self.shares_rows = len({spec.shape[0] for spec in self.inputs}) == 1
+        self.shares_rows = len({spec.shape[0] for spec in self.inputs if spec.shape}) <= 1
         self.sizes = axes.sizes_of(self.inputs, axes.shapes(self._specs, accepted))
         if not self.shares_rows:
             self.sizes = self._with_rows_apart(self.sizes)
@@ -156,7 +159,7 @@ class InputSizes:
         pairs = list(zip(self._specs, axes.shapes(self._specs, sizes), strict=True))
         if self._from_sample and self.subject.sample:
             arrays = zip(self.subject.sample.groups[0], pairs, strict=True)
-            return [as_input(np.resize(x[: shape[0]], shape), spec) for x, (spec, shape) in arrays]
+            return [as_input(_resized(x, shape), spec) for x, (spec, shape) in arrays]
         return [
             np.full(shape, "a", object) if spec.dtype == "string" else np.zeros(shape, spec.dtype)
             for spec, shape in pairs
@@ -231,6 +234,10 @@ class InputSizes:
         return size_branches.turning_points(
             base, lambda sizes: at_shapes(axes.shapes(self.inputs, sizes))
         )
+
+
+def _resized(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return np.resize(array[: shape[0]], shape) if shape else array
 
 
 def as_input(array: np.ndarray, spec: TensorInfo) -> np.ndarray:

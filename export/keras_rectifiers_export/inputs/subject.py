@@ -14,6 +14,8 @@ from ..errors import ExportError, UsageError, gist
 from .samples import Sample
 from .signature import Signature, output_names, resolve
 
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -33,18 +35,26 @@ class Subject:
         input_signature: Any = None,
         across: bool = False,
         random: bool = False,
+        entry: str | None = None,
     ) -> "Subject":
         """With `across`, the sample has to stand for the whole of a dataset.
 
-        Without `random`, tracing refuses a model that draws random numbers.
+        Without `random`, tracing refuses a model that draws random numbers. `entry` names one of
+        a SavedModel's signatures.
         """
         with LOCK:
-            source = source_of(model)
+            source = source_of(model, entry)
             signature, fitted = resolve(source, sample, input_signature, across)
-        traces = Traces(source, signature.inputs, signature.pack, signature.raw, random)
+
+        def traces_for(signature: Signature) -> Traces:
+            return Traces(source, signature.inputs, signature.pack, signature.raw, random)
+
+        traces = traces_for(signature)
         if input_signature is None and _has_state_by_row(source, signature, traces):
             signature = signature.with_batch(signature.declared_batch)
-            traces = Traces(source, signature.inputs, signature.pack, signature.raw, random)
+            traces = traces_for(signature)
+        while fixed := _with_the_kernels_channels(signature, fitted, traces):
+            signature, traces = fixed, traces_for(fixed)
         return cls(source, signature, fitted, traces, random)
 
     def output_names(self, trace: Trace) -> list[str]:
@@ -63,11 +73,42 @@ class Subject:
 def _has_state_by_row(source: Source, signature: Signature, traces: Traces) -> bool:
     """Whether the batch size of a Sequential, which is usually incidental, is its state's."""
     batch = signature.declared_batch
-    if not source.has_incidental_batch or batch is None or signature.inputs[0].shape[0] == batch:
+    is_kept = signature.inputs[0].shape[:1] == (batch,)
+    if not source.has_incidental_batch or batch is None or is_kept:
         return False
     with contextlib.suppress(ExportError):  # The stage that needs this trace says why it fails.
         return any(x.start.shape[:1] == (batch,) for x in traces.for_any_size().state)
     return False
+
+
+def _with_the_kernels_channels(
+    signature: Signature, sample: Sample | None, traces: Traces
+) -> Signature | None:
+    """The signature with one more size fixed, if it leaves a convolution's channels open.
+
+    TensorFlow takes any multiple of a kernel's channels as groups, and a file has to say how many.
+    """
+    if not any(len(x.shape) > 2 and isinstance(x.shape[-1], str) for x in signature.inputs):
+        return None
+    try:
+        graph = traces.for_any_size().graph
+    except ExportError:  # The stage that needs this trace says why it fails.
+        return None
+    makers = {y: op for op in graph.ops for y in op.outputs}
+    for op in graph.ops:
+        if op.type not in _CONVOLUTIONS or op.attrs["data_format"].startswith("NC"):
+            continue
+        x, kernel = op.inputs
+        while x in makers and x.shape and x.shape[-1] is None:  # Back through the preprocessing.
+            images = [source for source in makers[x].inputs if len(source.shape or ()) > 2]
+            if not images or makers[x].type in ("ConcatV2", "Reshape", "Transpose"):
+                break
+            x = images[0]
+        if x in graph.inputs and x.shape and x.shape[-1] is None and kernel.shape:
+            index = graph.inputs.index(x)
+            size = sample.groups[0][index].shape[-1] if sample else kernel.shape[-2]
+            return signature.with_last_size(index, size) if size else None
+    return None
 
 
 def needs_a_sample(rejection: BaseException | None) -> UsageError:

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import UsageError, gist
-from . import keras2, keras3, saved_model, stored
+from . import saved_model, stored
 from .stored import CustomObjects
 
 
@@ -29,9 +29,10 @@ def load_model(path: Path, imports: Sequence[str] = (), trust_lambdas: bool = Fa
     if saved_model.is_one(path):
         return saved_model.load(path)
     file = stored.describe(path)
-    load = keras2.load if file.version < (3,) else keras3.load
+    # Importing tf-keras takes a second, which a Keras 3 file shouldn't wait for.
+    loader = importlib.import_module(".keras2" if file.version < (3,) else ".keras3", __name__)
     try:
-        return load(path, file, custom_objects, trust_lambdas)
+        return loader.load(file, custom_objects, trust_lambdas)
     except UsageError as error:
         raise UsageError(f"Can't load {path}: {error}") from error
     except Exception as error:
@@ -69,10 +70,15 @@ def _explain(error: BaseException, path: Path, file: stored.Stored) -> str:
         return stored.NEEDS_TRUST
     if _fails_its_checksum(path):
         return "it is damaged. Save or copy it again."
+    if file.description and re.search("weight|layers|[Ss]hape|variables", text):
+        return (
+            f"the weights in {file.path.name} don't fit the architecture in "
+            f"{file.description.name} ({gist(error)}). Put the two files of one model together."
+        )
     while error.__cause__ or error.__context__:  # Keras's own message quotes the whole config.
         error = error.__cause__ or error.__context__ or error
     return (
-        f"the installed Keras can't read what Keras {'.'.join(map(str, file.version))} wrote "
+        f"the installed Keras can't read what Keras {file.release} wrote "
         f"({gist(error)}). In the version that wrote it, load it and write a SavedModel "
         "(model.export, or tf.saved_model.save), then export that folder."
     )

@@ -1,60 +1,87 @@
 """Loading the files of Keras 3, its early releases included."""
 
-import copy
-import json
-import shutil
-import zipfile
-from pathlib import Path
+import functools
+import inspect
+from collections.abc import Collection
 from typing import Any
 
-import h5py
 import keras
 import numpy as np
 
 import keras_rectifiers  # noqa: F401 (registers the layers)
 
-from . import stored
+from ..errors import UsageError
+from . import functions, stored
 from .stored import Config, CustomObjects, Stored
 
 # What early releases wrote and Keras no longer reads.
 _RENAMED = {"IdentityInitializer": "Identity", "OrthogonalInitializer": "Orthogonal"}
 _DROPPED = {"RandomRotation": "value_range"}  # It was never used.
+# Some releases stored one of TensorFlow's functions by its name alone. These can be no other.
+_BARE_NAMES = ("log_softmax_v2", "softmax_v2")
 
 
-def load(path: Path, file: Stored, custom_objects: CustomObjects, trust_lambdas: bool) -> Any:
-    config = _upgraded(file.config)
-    if config == file.config and (path.suffix == file.suffix or path.is_dir()):
-        return keras.saving.load_model(path, custom_objects, False, safe_mode=not trust_lambdas)
-    with stored.scratch_path(file) as copied:
-        _copy_with(config, path, copied)
-        return keras.saving.load_model(copied, custom_objects, False, safe_mode=not trust_lambdas)
-
-
-def _upgraded(config: Config) -> Config:
-    config = copy.deepcopy(config)
+def load(file: Stored, custom_objects: CustomObjects, trust_lambdas: bool) -> Any:
+    known = {*custom_objects, *keras.saving.get_custom_objects()}
+    config, custom_objects = stored.without_compiling(file.config), dict(custom_objects)
     for entry in stored.entries(config):
-        kind = entry.get("class_name")
-        if isinstance(kind, str) and str(entry.get("module", "keras")).startswith("keras"):
-            if kind in _RENAMED:
-                entry.update(class_name=_RENAMED[kind], registered_name=None)
-                entry.update({"module": "keras.initializers"} if "module" in entry else {})
-            elif kind in _DROPPED:
-                entry["config"].pop(_DROPPED[kind], None)
-            for key in ("x_factor", "y_factor") if kind == "RandomShear" else ():
-                if np.min(factor := entry["config"][key]) < 0:  # f was stored as (−f, f).
-                    entry["config"][key] = max(factor)
-    return config
+        _upgrade(entry)
+        if functions.is_function(entry) and (function := functions.from_tensorflow(entry, known)):
+            functions.hand_over(entry, function, custom_objects)
+        elif not trust_lambdas:
+            _screen(entry, known)
+    options = {"custom_objects": custom_objects, "compile": False, "safe_mode": not trust_lambdas}
+    # Keras itself leaves out how the outermost model was compiled.
+    is_unchanged = config | {"compile_config": None} == file.config | {"compile_config": None}
+    if is_unchanged and file.is_whole and (file.path.suffix == file.suffix or file.path.is_dir()):
+        return keras.saving.load_model(file.path, **options)
+    with stored.scratch_path(file) as copied:
+        stored.copy_with(config, file, copied)
+        return keras.saving.load_model(copied, **options)
 
 
-def _copy_with(config: Config, source: Path, target: Path) -> None:
-    if target.suffix == ".h5":
-        with h5py.File(shutil.copyfile(source, target), "r+") as file:
-            file.attrs["model_config"] = json.dumps(config)
+def _upgrade(entry: Config) -> None:
+    if entry.get("activation") in _BARE_NAMES:
+        name = entry["activation"]
+        entry["activation"] = {"module": "tensorflow", "class_name": "function", "config": name}
+    kind = entry.get("class_name")
+    if not isinstance(kind, str) or not str(entry.get("module", "keras")).startswith("keras"):
         return
-    with zipfile.ZipFile(target, "w") as new:
-        new.writestr("config.json", json.dumps(config))
-        root = source if source.is_dir() else zipfile.Path(source)
-        for name, member in stored.members(root):
-            if name != "config.json":
-                with member.open("rb") as old, new.open(name, "w", force_zip64=True) as copied:
-                    shutil.copyfileobj(old, copied)
+    if kind in _RENAMED:
+        entry.update(class_name=_RENAMED[kind], registered_name=None)
+        if "module" in entry:
+            entry["module"] = "keras.initializers"
+    elif kind in _DROPPED:
+        entry["config"].pop(_DROPPED[kind], None)
+    elif kind == "RandomShear":
+        for key in ("x_factor", "y_factor"):
+            if np.min(factor := entry["config"][key]) < 0:  # f was stored as (−f, f).
+                entry["config"][key] = max(factor)
+
+
+def _screen(entry: Config, known: Collection[str]) -> None:
+    """Safe mode lets a file name most of Keras's public functions. Only those that compute pass."""
+    module = str(entry.get("module"))
+    name = str(entry.get("config" if functions.is_function(entry) else "class_name"))
+    if functions.is_function(entry) and name in known:
+        return
+    places = [module] if module.partition(".")[0] == "keras" else []
+    if module == "builtins" and name not in functions.activations_in(keras.activations):
+        places = [f"keras.{x}" for x in vars(keras) if inspect.ismodule(getattr(keras, x))]
+    for place in places:
+        found = _public(f"{place}.{name}")
+        if inspect.isroutine(found) and not _only_computes(place, name):
+            raise UsageError(stored.needs_import(name))
+
+
+def _public(name: str) -> Any:
+    return functools.reduce(
+        lambda owner, part: getattr(owner, part, None), name.split(".")[1:], keras
+    )
+
+
+def _only_computes(module: str, name: str) -> bool:
+    if module == "keras.activations":
+        return name in functions.activations_in(keras.activations)
+    is_plain = name.isidentifier() and not name.startswith("_")
+    return is_plain and module.split(".")[1:2] in (["ops"], ["random"])

@@ -1,8 +1,10 @@
 """Telling from its contents what kind of Keras file this is."""
 
 import contextlib
+import copy
 import json
 import re
+import shutil
 import tempfile
 import zipfile
 import zlib
@@ -14,24 +16,41 @@ from typing import Any
 import h5py
 
 from ..errors import UsageError, gist
+from . import architecture
 
 CustomObjects = dict[str, Any]
 Config = dict[str, Any]  # As JSON gives it.
 
+WEIGHTS = "model.weights.h5"  # In a .keras archive.
 NEEDS_TRUST = (
     "it holds a Python lambda, and loading that would run code from the file. If you trust the "
     "file, pass --trust-lambdas."
 )
-_WEIGHTS_ONLY = "holds weights only. Build the model, load them, and save it with model.save."
 
 
 @dataclass(frozen=True)
 class Stored:
-    """`suffix` is the one that Keras expects of the format, and `version` that of its writer."""
+    """
+    Attributes:
+        path: The file with the weights.
+        suffix: The one that Keras expects of a whole model with weights in that form.
+        release: That of the Keras that wrote it, as in "2.2.4-tf".
+        description: The JSON file that `config` is from, if `path` holds weights only.
+    """
 
+    path: Path
     suffix: str
-    version: tuple[int, ...]
+    release: str
     config: Config
+    description: Path | None = None
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.release)[:3]))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.description is None
 
 
 def needs_import(name: str) -> str:
@@ -50,19 +69,27 @@ def describe(path: Path) -> Stored:
         if h5py.is_hdf5(path):
             return _from_hdf5(path)
         with path.open("rb") as file:
-            start = file.read(40)
-        if start.startswith(b"PK"):
+            is_zip = file.read(2) == b"PK"
+        if is_zip:
             with zipfile.ZipFile(path) as archive:
                 return _from_archive(path, zipfile.Path(archive))
+        if architecture.read(path):
+            return _from_parts(architecture.weights_beside(path), path)
     except PermissionError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from error
     except (OSError, EOFError, json.JSONDecodeError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(
             f"{path} is truncated or damaged ({gist(error)}). Save or copy it again."
         ) from error
-    if start.startswith(b"version https://git-lfs"):
-        raise UsageError(f"{path} only points to a file in Git LFS. Fetch it with `git lfs pull`.")
+    require_contents(path)
     raise _not_a_model(path)
+
+
+def require_contents(path: Path) -> None:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(40).startswith(b"version https://git-lfs"):
+            advice = "Fetch it with `git lfs pull`."
+            raise UsageError(f"{path} only points to a file in Git LFS. {advice}")
 
 
 def _not_a_model(path: Path) -> UsageError:
@@ -78,17 +105,31 @@ def _from_archive(path: Path, root: Path | zipfile.Path) -> Stored:
     metadata, config = (
         json.loads((root / f"{n}.json").read_bytes()) for n in ("metadata", "config")
     )
-    return Stored(".keras", _version(metadata.get("keras_version", "3")), config)
+    return Stored(path, ".keras", str(metadata.get("keras_version", "3")), config)
 
 
 def _from_hdf5(path: Path) -> Stored:
     with h5py.File(path, "r") as file:
-        if "model_config" not in file.attrs:
-            raise UsageError(f"{path} {_WEIGHTS_ONLY}")
-        if outside := next(_outside_data(file), None):
-            raise UsageError(f"{path} takes {outside!r} from another file, which is never read.")
-        version = _version(file.attrs.get("keras_version", "2"))
-        return Stored(".h5", version, json.loads(file.attrs["model_config"]))
+        if "model_config" in file.attrs:
+            require_own_data(path, file)
+            release = _text(file.attrs.get("keras_version", "2"))
+            return Stored(path, ".h5", release, json.loads(file.attrs["model_config"]))
+    return _from_parts(path, architecture.beside(path))
+
+
+def _from_parts(weights: Path, description: Path) -> Stored:
+    config = architecture.read(description) or {}
+    with h5py.File(weights, "r") as file:
+        require_own_data(weights, file)
+        suffix = ".h5" if "layer_names" in file.attrs or "layer_names0" in file.attrs else ".keras"
+    # Only Keras 2 says which release it is.
+    release = str(config.get("keras_version", "3" if "module" in config else "2"))
+    return Stored(weights, suffix, release, config, description)
+
+
+def require_own_data(path: Path, file: Any) -> None:
+    if outside := next(_outside_data(file), None):
+        raise UsageError(f"{path} takes {outside!r} from another file, which is never read.")
 
 
 def _outside_data(file: Any) -> Iterator[str]:
@@ -101,25 +142,67 @@ def _outside_data(file: Any) -> Iterator[str]:
             yield name
 
 
-def _version(text: str | bytes) -> tuple[int, ...]:
-    text = text.decode() if isinstance(text, bytes) else str(text)
-    return tuple(map(int, re.findall(r"\d+", text)[:3]))
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def entries(item: Any) -> Iterator[Config]:
-    """Every dict in a config, but for those that only say how the model was compiled."""
+    """Every dict in a config. Each may be changed before those inside it are found."""
     if isinstance(item, dict):
         yield item
-        item = [value for key, value in item.items() if key != "compile_config"]
-    for inner in item if isinstance(item, list) else ():
-        yield from entries(inner)
+        item = list(item.values())
+    if isinstance(item, list):
+        for inner in item:
+            yield from entries(inner)
 
 
-def members(root: Path | zipfile.Path, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def without_compiling(config: Config) -> Config:
+    """A copy. An inner model's losses and optimizer would be loaded, and no export needs them."""
+    config = copy.deepcopy(config)
+    for entry in entries(config):
+        if entry.get("compile_config"):
+            entry["compile_config"] = None
+    return config
+
+
+def copy_with(config: Config, file: Stored, target: Path) -> None:
+    """Write a whole model with the file's weights, and this config."""
+    if target.suffix == ".h5":
+        _copy_hdf5(config, file, target)
+        return
+    with zipfile.ZipFile(target, "w") as new:
+        new.writestr("config.json", json.dumps(config))
+        new.writestr("metadata.json", json.dumps({"keras_version": file.release}))
+        members: Any = [(WEIGHTS, file.path)]
+        if file.is_whole:
+            members = _members(file.path if file.path.is_dir() else zipfile.Path(file.path))
+        for name, member in members:
+            # Weights may also be stored as model.weights.npz, which can hold pickled code.
+            if name.startswith(("assets/", "assets\\")) or re.fullmatch(
+                r"model.*\.(h5|json)", name
+            ):
+                with member.open("rb") as old, new.open(name, "w", force_zip64=True) as copied:
+                    shutil.copyfileobj(old, copied)
+
+
+def _copy_hdf5(config: Config, file: Stored, target: Path) -> None:
+    with h5py.File(shutil.copyfile(file.path, target), "r+") as copied:
+        if not file.is_whole:
+            names = list(copied)
+            group = copied.create_group("/.weights")
+            group.attrs.update(copied.attrs)
+            for name in names:
+                copied.move(name, f"{group.name}/{name}")
+            copied.move(group.name, "model_weights")
+        copied.attrs["model_config"] = json.dumps(config)
+        copied.attrs["keras_version"] = copied.attrs.get("keras_version", file.release)
+
+
+def _members(root: Path | zipfile.Path, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The files of a .keras archive, zipped or not, each with its name there."""
     for member in root.iterdir():
         if member.is_dir():
-            yield from members(member, f"{prefix}{member.name}/")
+            yield from _members(member, f"{prefix}{member.name}/")
         else:
             yield prefix + member.name, member
 

@@ -43,6 +43,8 @@ def _from_tensor(op: Builder, node: TfOp, x: ir.Value, item_shape: ir.Value) -> 
 
 @handles("TensorListReserve")
 def _reserve(op: Builder, node: TfOp, item_shape: ir.Value, length: ir.Value) -> _Unwritten:
+    if node.attrs["element_dtype"] == tf.variant:
+        raise NotImplementedError("its loop collects ragged tensors, which have to be padded")
     return _Unwritten(length, node.attrs["element_dtype"].as_numpy_dtype, item_shape)
 
 

@@ -57,10 +57,12 @@ _FIRST_RELEASE = {
 }
 
 
-def oldest_runtime(model: ir.Model) -> str:
+def oldest_runtime(model: ir.Model, is_for_int8: bool) -> str:
     """Call it while the graph's values still have their types."""
     opset = model.opset_imports[""]
     needs = [_OPSETS[min(newest for newest in _OPSETS if newest >= opset)]]
+    if is_for_int8 and opset == 23:  # The release that brought it left out QuantizeLinear.
+        needs.append((1, 24))
     for node in model.graph.all_nodes():
         if (x := next(iter(node.inputs), None)) is not None and x.dtype is not None:
             needs.append(_FIRST_RELEASE.get((node.op_type, x.dtype.numpy().name), _OLDEST))
@@ -110,6 +112,34 @@ def recurrent_op(
 
 def float64_cos(op: Builder, x: Value) -> Value:
     return op.Sub(1, op.Mul(op.Pow(op.Sin(op.Mul(x, 0.5)), 2), 2))
+
+
+def shield_float64_products(model: ir.Model, run: Run) -> Counter[str]:
+    """A MatMul is fused with a Transpose or a scale beside it, into an op that has no float64.
+
+    The fusion doesn't look past a Sum of one term.
+    """
+    done: Counter[str] = Counter()
+    for node in live_nodes(model, "MatMul"):
+        y = node.outputs[0]
+        if y.dtype != ir.DataType.DOUBLE:
+            continue
+        op = Builder.before(node)
+        for index, x in enumerate(operands(node)):
+            if made_by(x, "Cast", "Div", "Mul", "Transpose"):
+                edit.set_input(node, index, _shielded(op, x))
+                done["products shielded"] += 1
+        for reader, index in list(y.uses()):
+            if reader.op_type in ("Div", "Mul"):
+                edit.set_input(reader, index, _shielded(Builder.before(reader), y))
+                done["products shielded"] += 1
+    return done
+
+
+def _shielded(op: Builder, x: Value) -> Value:
+    y = op.Sum(x)
+    y.type, y.shape = x.type, x.shape
+    return y
 
 
 # Up to 1.23

@@ -34,13 +34,16 @@ def _way_out(node: TfOp, reason: NotImplementedError, foreign: Sequence[TfOp]) -
             "keep the trained weights: export keras.Model(hashing_layer.output, model.output), and "
             "run the hashing layer in Keras before the file."
         )
-    is_text = any(x.dtype.name == "string" for x in (*node.inputs, *node.outputs))
-    if is_text or any(
-        other.layer == node.layer and "PyFunc" not in other.type for other in foreign
-    ):
+    if node.type.startswith(("Decode", "Parse")) and node.inputs[0].dtype.name == "string":
         return (
-            "Prepare the text before the file. For a keras-hub task, pass "
-            "sample=model.preprocessor(texts), and the file starts at the token ids."
+            "A file can't decode bytes. Do that before it, and export the model from the decoded "
+            "tensors on. A SavedModel may have another signature that takes those."
+        )
+    if any(other.layer == node.layer and "PyFunc" not in other.type for other in foreign):
+        return (
+            "That layer uses an add-on of TensorFlow, so do its step before the file. For a "
+            "keras-hub task, pass sample=model.preprocessor(texts), and the file starts at the "
+            "token ids."
         )
     return (
         "Write that step with other keras.ops, or give `conversions=` a rule for the op or for "

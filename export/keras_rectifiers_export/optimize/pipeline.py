@@ -87,6 +87,7 @@ STEPS = (
     ),
     # Last, since their Casts and Sums would hide every pattern.
     _required("float16", to_float16),
+    _required("float64 products", quirks.shield_float64_products),
     Step("residuals", keep_residuals_apart, is_reported=False),
     # After all that would compute its Transpose, and once both copies have their final type.
     Step("tied tables", share_tables),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..graph import edit, shapes
+from ..graph import edit, marks, shapes
 from ..graph.annotations import annotate, graph_info, node_info, value_info
 from ..graph.builder import SMALL, Builder, evaluate
 from ..graph.passes import Run
@@ -147,7 +147,8 @@ def _cast(node: ir.Node, x: Value) -> Value | None:
     wanted = node.outputs[0].dtype
     if x.dtype == wanted:
         return x
-    if inner := made_by(x, "Cast"):
+    is_drawn = any(mark.tap.is_draw for mark in marks.of(x))  # The check has to find that value.
+    if (inner := made_by(x, "Cast")) and not is_drawn:
         source = operands(inner)[0]
         if numpy_type(source).kind in "biu" and numpy_type(x).kind in "iu":
             is_exact = np.can_cast(numpy_type(source), numpy_type(x))

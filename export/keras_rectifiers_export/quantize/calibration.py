@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rectifiers.data.reading import has_equal_rows
+from keras_rectifiers.data.reading import count_rows, has_equal_rows, take_rows
 
 from ..check import Reference, runners
 from ..check.episodes import Episode
@@ -84,13 +84,13 @@ def _one_from_each_stretch(count: int, wanted: int) -> np.ndarray:
 def split(sample: Sample) -> tuple[Sample, Sample]:
     """The examples that calibrate, one from each stretch of the sample, and those that judge."""
     # A group whose arrays differ in their rows can't be cut, so it counts as one example.
-    counts = [len(arrays[0]) if has_equal_rows(arrays) else 1 for arrays in sample.groups]
+    counts = [count_rows(arrays) if has_equal_rows(arrays) else 1 for arrays in sample.groups]
     is_chosen = _one_from_each_stretch(sum(counts), rows_to_calibrate(sum(counts)))
     parts: tuple[list[Group], list[Group]] = ([], [])
     for arrays, own in zip(sample.groups, np.split(is_chosen, np.cumsum(counts)), strict=False):
         for part, rows in zip(parts, (own, ~own), strict=True):
             if rows.any():
-                part.append(arrays if rows.all() else [array[rows] for array in arrays])
+                part.append(arrays if rows.all() else take_rows(arrays, rows))
     return Sample(parts[0]), Sample(parts[1])
 
 
@@ -102,9 +102,10 @@ def probes(feeds: Sequence[Feed], can_be_cut: bool) -> list[Feed]:
         if not can_be_cut or not has_equal_rows(arrays):
             yield feed
             return
-        rows = min(2**19 // (sum(x[:1].size for x in arrays) or 1) or 1, 32)
-        count = math.ceil(len(arrays[0]) / rows)
-        yield from ({name: x[i::count] for name, x in feed.items()} for i in range(count))
+        rows = min(2**19 // (sum(x.size for x in take_rows(arrays, slice(1))) or 1) or 1, 32)
+        count = math.ceil(count_rows(arrays) / rows)
+        for start in range(count):
+            yield dict(zip(feed, take_rows(arrays, slice(start, None, count)), strict=True))
 
     found = [piece for feed in feeds for piece in pieces(feed)]
     # Where a batch is one small chunk, it takes more of them to see each channel's peak.

@@ -39,12 +39,15 @@ def add(model: ir.Model, unclipped: ir.Model, bounds: Mapping[str, Bounds]) -> N
     outside = build("Sum", *counts)
     is_needed = build("Greater", build("ReduceSum", outside, keepdims=0), 0.0)
     results = list(graph.outputs)
+    # onnxruntime aborts if it moves a DequantizeLinear up to a branch's reads. It stops at a Sum.
+    answers = [build("Sum", y) if y.dtype == ir.DataType.FLOAT else y for y in results]
 
     def again() -> list[ir.Value]:
         chosen = []
-        for old, new in zip(results, _adopt(build, graph, unclipped.graph), strict=True):
-            if is_by_row and old.dtype in _SELECTABLE:  # The other rows keep their answers.
-                shape = np.array([-1] + [1] * (len(old.shape or ()) - 1))
+        unclipped_answers = _adopt(build, graph, unclipped.graph)
+        for y, old, new in zip(results, answers, unclipped_answers, strict=True):
+            if is_by_row and y.dtype in _SELECTABLE:  # The other rows keep their answers.
+                shape = np.array([-1] + [1] * (len(y.shape or ()) - 1))
                 rows = build("Greater", build("Reshape", outside, shape), 0.0)
                 chosen.append(build("Where", rows, new, old))
             else:
@@ -57,7 +60,7 @@ def add(model: ir.Model, unclipped: ir.Model, bounds: Mapping[str, Bounds]) -> N
         [is_needed],
         len(results),
         then_branch=build.branches(again, types),
-        else_branch=build.branches(lambda: [build("Identity", y) for y in results], types),
+        else_branch=build.branches(lambda: [build("Identity", y) for y in answers], types),
     )
     graph.extend(build.made)
     for index, (old, new) in enumerate(zip(results, last.outputs, strict=True)):

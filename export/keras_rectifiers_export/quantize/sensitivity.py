@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from keras_rectifiers.data.reading import count_rows
+
 from .. import progress
 from ..check import runners
 from . import convolutions, products
@@ -68,7 +70,7 @@ def _enough_of(probes: Sequence[Feed]) -> list[Feed]:
     shapes = [x.shape for x in probes[0].values()]
     alike = [feed for feed in probes if [x.shape for x in feed.values()] == shapes]
     size = sum(x.size for x in probes[0].values())
-    count = max(min(_ROWS // shapes[0][0], _VALUES // size), 1)
+    count = max(min(_ROWS // count_rows(list(probes[0].values())), _VALUES // size), 1)
     return alike[:: math.ceil(len(alike) / count)]
 
 

@@ -16,7 +16,8 @@ from .saved_model import SavedModel
 __all__ = ["Source", "require_tensorflow", "source_of"]
 
 
-def source_of(model: Model) -> Source:
+def source_of(model: Model, signature: str | None = None) -> Source:
+    """`signature` picks one of a SavedModel's."""
     require_tensorflow()
     if isinstance(model, keras.Model):
         return Keras3(model)
@@ -27,7 +28,7 @@ def source_of(model: Model) -> Source:
     if isinstance(model, str | os.PathLike) and is_one(Path(model)):
         model = load(Path(model))
     if hasattr(model, "signatures"):
-        return SavedModel(model)
+        return SavedModel(model, signature)
     raise UsageError(
         f"Expected a keras.Model, a tf_keras.Model or a SavedModel folder. Received: {model!r}. "
         "Load a saved model with keras.saving.load_model, and wrap a single layer in "

@@ -3,21 +3,16 @@
 import re
 from typing import Any, final
 
-from ...errors import UsageError
-from ...loading.saved_model import serving_signature
+from ...loading.saved_model import signature_of
 from ...report import TensorInfo
 from .base import Predictor, Source
 
 
 @final
 class SavedModel(Source):
-    def __init__(self, loaded: Any) -> None:
+    def __init__(self, loaded: Any, signature: str | None) -> None:
         self.model, self.name, self.layers = loaded, "SavedModel", {}
-        self._function = serving_signature(loaded)
-        if self._function is None:
-            raise UsageError(
-                "The SavedModel has no serving signature. Save it again with `signatures=`."
-            )
+        self._function = signature_of(loaded, signature)
         specs = self._function.structured_input_signature[1]
         self._names = list(specs)
         if all(spec.shape.rank is not None for spec in specs.values()):

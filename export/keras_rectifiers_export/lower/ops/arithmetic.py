@@ -18,7 +18,7 @@ from . import strings
 Value = ir.Value
 
 _SAME_NAME = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Erfc Exp Expm1 Floor Greater Less "
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Erfc Expm1 Floor Greater Less "
     "Log Log1p Neg Reciprocal Round Selu Sigmoid Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh"
 )
 _RENAMED = {
@@ -38,6 +38,16 @@ _RENAMED = {
 
 def _is_integer(x: Value) -> bool:
     return numpy_type(x).kind in "iu"
+
+
+@handles("Exp", complex=True)
+def _exponential(op: Builder, node: TfOp, x: Operand) -> Any:
+    if not isinstance(x, Complex):
+        return op.Exp(x)
+    size, angle = op.Exp(x.real), x.imaginary
+    # A real infinity times the sine of 0 is 0 here, and no NaN.
+    imaginary = op.Where(op.Equal(angle, 0), angle, op.Mul(size, op.Sin(angle)))
+    return Complex(op.Mul(size, op.Cos(angle)), imaginary)
 
 
 @handles(" ".join(_RENAMED), widen=True)

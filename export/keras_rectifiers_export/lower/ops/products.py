@@ -30,8 +30,13 @@ def _matmul(op: Builder, node: TfOp, a: Value, b: Value) -> Value:
 @handles("Einsum")
 def _einsum(op: Builder, node: TfOp, *inputs: Value) -> Value:
     terms, result = _spelled_out(node.attrs["equation"], [len(dims(x)) for x in inputs])
-    if len(terms) != 2 or any(len(set(term)) < len(term) for term in (*terms, result)):
-        return op.Einsum(*inputs, equation=node.attrs["equation"])
+    if len(set(result)) < len(result):
+        raise NotImplementedError("its result has an axis twice")
+    pairs = [_diagonals(op, x, term) for x, term in zip(inputs, terms, strict=True)]
+    inputs, terms = tuple(x for x, _ in pairs), [term for _, term in pairs]
+    if len(terms) == 1:  # onnxruntime's Einsum would add integers as floats.
+        x, term = _summed(op, inputs[0], terms[0], result)
+        return op.transpose(x, [term.index(c) for c in result])
     (a, b), (left, right) = inputs, terms
     if a.const_value is not None or _comes_later(left, right, result):
         a, b, left, right = (b, a, right, left) if b.const_value is None else (a, b, left, right)
@@ -61,6 +66,18 @@ def _einsum(op: Builder, node: TfOp, *inputs: Value) -> Value:
     if len(columns) != 1 or (kept == len(shared) and len(rows) != 1):
         y = op.reshape(y, op.Shape(y, end=kept), *(size[c] for c in split))
     return op.transpose(y, [[*shared, *rows, *columns].index(c) for c in result])
+
+
+def _diagonals(op: Builder, x: Value, term: str) -> tuple[Value, str]:
+    """The operand with one axis for each letter, where the term repeats one."""
+    while twice := next((c for c in term if term.count(c) > 1), None):
+        both = [term.index(twice), term.rindex(twice)]
+        others = [axis for axis in range(len(term)) if axis not in both]
+        size, x = op.size(x, both[0]), op.transpose(x, others + both)
+        flat = op.reshape(x, op.Shape(x, end=len(others)), op.Mul(size, size))
+        x = op.Gather(flat, op.Mul(op.count(size), op.Add(size, 1)), axis=-1)
+        term = "".join(term[axis] for axis in others) + twice
+    return x, term
 
 
 def _comes_later(left: str, right: str, result: str) -> bool:

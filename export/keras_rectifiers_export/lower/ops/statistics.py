@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from ...capture.record import TfOp
 from ...graph.builder import Builder
-from ...graph.values import dims, numpy_type
+from ...graph.values import dims, ints, numpy_type
 from ..registry import Unavailable, handles
 from .reductions import mean
 
@@ -57,3 +57,31 @@ def _fake_quantize(op: Builder, node: TfOp, x: Value, *limits: Value) -> Value:
     y = op.Mul(op.Floor(op.Add(op.Sub(op.Mul(shifted, per_unit), rest), 0.5)), step)
     is_unset = op.And(op.Equal(low, 0), op.Equal(high, 0))
     return op.Where(is_unset, 0, y)
+
+
+@handles("QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4")
+def _quantize_and_back(
+    op: Builder, node: TfOp, x: Value, low: Value, high: Value, *more: Value
+) -> Value:
+    """0 is a step, and the end of the range that needs the larger steps sets their size."""
+    bits = ints(more[0])[0] if more else node.attrs["num_bits"]
+    first, last = 0, 2**bits - 1
+    if node.attrs["signed_input"]:
+        first, last = node.attrs["narrow_range"] - 2 ** (bits - 1), 2 ** (bits - 1) - 1
+    axis, count = node.attrs["axis"], len(dims(x))
+    if not node.attrs["range_given"]:
+        others = [a for a in range(count) if a != axis]
+        low, high = (op.reduce(end, x, others, True) if others else x for end in ("Min", "Max"))
+    elif axis != -1:
+        low, high = (op.reshape(end, -1, *[1] * (count - 1 - axis)) for end in (low, high))
+    largest = float(np.finfo(numpy_type(x)).max)
+    by_low = op.Where(op.Greater(op.Mul(low, first), 0), op.Div(first, low), largest)
+    by_high = op.Where(op.Greater(op.Mul(high, last), 0), op.Div(last, high), largest)
+    low_decides = op.Less(by_low, by_high)
+    step = op.Where(low_decides, op.Div(low, first or 1), op.Div(high, last))
+    if node.attrs["range_given"]:
+        bottom = op.Where(low_decides, low, op.Mul(step, first))
+        x = op.Max(op.Min(x, op.Where(low_decides, op.Mul(step, last), high)), bottom)
+    steps = op.Mul(x, op.Min(by_low, by_high))
+    is_half_up = node.attrs.get("round_mode") == "HALF_UP"
+    return op.Mul(op.Floor(op.Add(steps, 0.5)) if is_half_up else op.Round(steps), step)

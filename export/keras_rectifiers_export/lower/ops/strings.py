@@ -130,7 +130,7 @@ def _literals(pattern: str) -> list[str] | None:
         return [re.sub(r"\\(.)", lambda m: _ESCAPES.get(m[1], m[1]), pattern, flags=re.DOTALL)]
     is_class = re.fullmatch(rf"\[(?!\^)(?:{_ATOM}|\\d|[^\\\]])+\]", pattern, re.DOTALL)
     if is_class and pattern.isascii() and "[:" not in pattern[1:]:
-        return [chr(code) for code in range(1, 128) if re.fullmatch(pattern, chr(code), re.ASCII)]
+        return [chr(code) for code in range(128) if re.fullmatch(pattern, chr(code), re.ASCII)]
     return None
 
 
