@@ -48,6 +48,7 @@ bench: .venv/ready .venv-bench/ready
 	.venv-bench/bin/python benchmarks/against_pytorch.py
 	.venv-bench/bin/python benchmarks/quantized.py $(FASHION_MNIST:%=--data %)
 	.venv-bench/bin/python benchmarks/generation.py
+	.venv-bench/bin/python benchmarks/sparse_codes.py
 	$(BIN)/python benchmarks/text.py
 	$(BIN)/python benchmarks/inference.py --chart docs/images/speed.png
 	$(BIN)/pip install --quiet $(BACKENDS)

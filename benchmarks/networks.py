@@ -1,5 +1,6 @@
 """The benchmark networks, and each activation as it would be written without this package."""
 
+import functools
 import importlib
 import re
 from collections.abc import Callable
@@ -47,13 +48,18 @@ BASELINES: dict[str, Make] = {
     "selu": typed(keras.activations.selu),
     "celu": typed(lambda x: ops.relu(x) + ops.exp(ops.minimum(x, 0)) - 1),  # As for GELU.
     "xielu": typed(lambda x: ops.where(x > 0, 0.8 * x * x, 0.8 * (ops.exp(x) - 1 - x)) + 0.5 * x),
+    "apl": typed(lambda x: ops.relu(x) + sum(0.1 * ops.relu(b - x) for b in (-1 / 3, 1 / 3))),
+    "Mixture": typed(lambda x: (ops.relu(x) + ops.elu(x) + ops.silu(x)) * (1 / 3)),
+    "Maxout": lambda: layers.Lambda(lambda x: ops.maximum(x[..., ::2], x[..., 1::2])),
 }
 GATED = {"SwiGLU": "silu", "GEGLU": "gelu", "ReGLU": "relu"}
-NAMES = [*kr.names(), *GATED]
+NAMES = [*kr.names(), *GATED, "Maxout", "Mixture"]
 OPTIONS: dict[str, dict[str, Any]] = {
     "trec": {"keep_threshold": True},
     "prelu": {"axis": -1},
     "swish": {"beta_initializer": 1.5},
+    "apl": {"a_initializer": 0.1},
+    "Mixture": {"parts": ["relu", "elu", "silu"]},
 }
 
 
@@ -66,7 +72,8 @@ class SharedPReLU(layers.PReLU):
 
 
 def ours(name: str) -> Make:
-    return getattr(kr, name) if name in GATED else lambda: kr.get(name, **OPTIONS.get(name, {}))
+    make = functools.partial(kr.get, name) if name in kr.names() else getattr(kr, name)
+    return functools.partial(make, **OPTIONS.get(name, {}))
 
 
 def baseline(name: str) -> Make:

@@ -7,6 +7,7 @@ import keras
 from keras import activations, ops
 
 K = 32  # For TopK.
+PARTS = ["relu", "elu", "gelu"]  # For Mixture.
 
 
 class Peer(NamedTuple):
@@ -55,6 +56,13 @@ def in_keras() -> dict[str, Peer]:
         left = (0.5 + ops.softplus(n)) * (ops.expm1(ops.minimum(x, 0)) - x)
         return ops.where(x > 0, ops.softplus(p) * x * x, left) + 0.5 * x
 
+    def apl(x: Any, a: Any, b: Any) -> Any:
+        return ops.relu(x) + a[0] * ops.relu(b[0] - x) + a[1] * ops.relu(b[1] - x)
+
+    def mixture(x: Any, weight: Any) -> Any:
+        s = ops.softmax(weight)
+        return s[0] * ops.relu(x) + s[1] * ops.elu(x) + s[2] * ops.gelu(x, approximate=False)
+
     def top_k(x: Any) -> Any:  # It keeps every value that ties with the last.
         return ops.where(x >= ops.top_k(x, K)[0][..., -1:], ops.relu(x), 0)
 
@@ -75,6 +83,9 @@ def in_keras() -> dict[str, Peer]:
         "star_relu": Peer(lambda x, s, b: s * ops.square(ops.relu(x)) + b, (0.89, -0.45)),
         "jump_relu": Peer(jump, (0.001,)),
         "xielu": Peer(xielu, (0.2, -1.05)),
+        "apl": Peer(apl, (0.1, 0.3)),
+        "Mixture": Peer(mixture, (0.0,)),
+        "Maxout": Peer(lambda x: ops.max(ops.reshape(x, (x.shape[0], -1, 2)), axis=-1)),
         "SwiGLU": gated(activations.silu),
         "GEGLU": gated(activations.gelu),
         "ReGLU": gated(activations.relu),
@@ -105,6 +116,13 @@ def in_torch() -> dict[str, Peer]:
         left = (0.5 + f.softplus(n)) * (x.clamp(max=0).expm1() - x)
         return torch.where(x > 0, f.softplus(p) * x * x, left) + 0.5 * x
 
+    def apl(x: Any, a: Any, b: Any) -> Any:
+        return x.relu() + a[0] * (b[0] - x).relu() + a[1] * (b[1] - x).relu()
+
+    def mixture(x: Any, weight: Any) -> Any:
+        s = weight.softmax(0)
+        return s[0] * x.relu() + s[1] * f.elu(x) + s[2] * f.gelu(x)
+
     def top_k(x: Any) -> Any:  # It takes any of several equal values.
         values, places = x.topk(K, sorted=False)
         return torch.zeros_like(x).scatter(-1, places, values.relu())
@@ -125,6 +143,9 @@ def in_torch() -> dict[str, Peer]:
         "star_relu": Peer(lambda x, s, b: s * x.relu().square() + b, (0.89, -0.45)),
         "jump_relu": Peer(jump, (0.001,)),
         "xielu": Peer(xielu, (0.2, -1.05)),
+        "apl": Peer(apl, (0.1, 0.3)),
+        "Mixture": Peer(mixture, (0.0,)),
+        "Maxout": Peer(lambda x: x.unflatten(-1, (-1, 2)).amax(-1)),
         "SwiGLU": gated(f.silu),
         "GEGLU": gated(f.gelu),
         "ReGLU": gated(f.relu),

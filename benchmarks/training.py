@@ -22,7 +22,8 @@ BACKEND = keras.backend.backend()
 MODES = {"torch": ["eager", "compiled"], "tensorflow": ["graph", "xla"], "jax": ["xla"]}[BACKEND]
 SHAPES = {"small": (64, 256), "large": (2048, 2048)}
 POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16"}
-NAMES = [*kr.names(), "SwiGLU", "GEGLU", "ReGLU", "TopK"]
+NAMES = [*kr.names(), "SwiGLU", "GEGLU", "ReGLU", "TopK", "Maxout", "Mixture"]
+ARGUMENTS = {"TopK": [peers.K], "Mixture": [peers.PARTS]}
 
 # One step, and the bytes that its backward pass keeps besides the input and the output.
 Step = tuple[Callable[[], object], int]
@@ -94,7 +95,7 @@ def measure(name: str, peer: peers.Peer, mode: str, dtype: str, size: str) -> tu
     rng, policy = np.random.default_rng(0), POLICIES[dtype]
     x = ops.cast(rng.normal(size=SHAPES[size]).astype("float32"), dtype)
     make = functools.partial(kr.get, name) if name in kr.names() else getattr(kr, name)
-    ours = make(peers.K, dtype=policy) if name == "TopK" else make(dtype=policy)
+    ours = make(*ARGUMENTS.get(name, ()), dtype=policy)
     upstream = ops.cast(rng.normal(size=ours(x).shape).astype("float32"), dtype)
     theirs = peers.Typed(peer, tuple(ours.weights[0].shape) if ours.weights else (), dtype=policy)
     theirs(x)

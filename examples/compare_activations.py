@@ -16,13 +16,16 @@ import keras_rectifiers as kr
 from keras_rectifiers_export import to_onnx
 
 FAILED_BELOW = 20  # Guessing scores 10%.
+MIXED = ["relu", "elu", "gelu"]  # The parts of "mixture", if no activation is named.
 
 
-def train(name, seed, x, y, epochs):
+def train(name, parts, seed, x, y, epochs):
     keras.backend.clear_session()
     keras.utils.set_random_seed(seed)
-    hidden = [step for size in (256, 128, 128) for step in (keras.layers.Dense(size), kr.get(name))]
+    hidden = [step for size in (256, 128, 128) for step in (keras.layers.Dense(size), kr.ReLU())]
     model = keras.Sequential([keras.Input((784,), name="x"), *hidden, keras.layers.Dense(10)])
+    new = kr.Mixture([kr.get(part) for part in parts]) if name == "mixture" else kr.get(name)
+    model = kr.swap_activations(model, "relu", new)
     rate = keras.optimizers.schedules.CosineDecay(2e-3, epochs * len(x) // 200)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(rate), loss)
@@ -57,6 +60,19 @@ def print_table(names, accuracy, dead, latency):
         print(f"| `{names[row]}` | {' | '.join(cells)} | {latency[row]:.0f} |")
 
 
+def print_shares(parts, shares):
+    """`shares` has an axis for the seeds, one for the layers and one for the parts."""
+    print(f"\n| Mixture's shares | {' | '.join(f'`{part}`' for part in parts)} |")
+    print("|---" * (len(parts) + 1) + "|")
+    for number, (means, spreads) in enumerate(zip(shares.mean(0), shares.std(0), strict=True)):
+        cells = [f"{mean:.2f} ± {spread:.2f}" for mean, spread in zip(means, spreads, strict=True)]
+        print(f"| Layer {number + 1} | {' | '.join(cells)} |")
+
+
+def mixtures_in(model):
+    return [layer for layer in model.layers if isinstance(layer, kr.Mixture)]
+
+
 def draw(names, accuracy, dead, latency, path):
     order = np.argsort(accuracy.mean(axis=1))
     figure = Figure(figsize=(10, 1.2 + 0.26 * len(names)), layout="constrained")
@@ -88,14 +104,19 @@ def main():
     args = parser.parse_args()
     if args.seeds < 2:
         parser.error("a spread needs --seeds 2 or more")
-    names = list(dict.fromkeys(["relu", *(args.names or kr.names())]))
+    chosen = [name for name in args.names if name != "mixture"]  # That is always tried.
+    names = list(dict.fromkeys(["relu", *(chosen or kr.names())]))
+    parts = names if chosen else MIXED
+    names, shares = [*names, "mixture"], []
     x, y, x_test, y_test = fashion_mnist.load(args.data)
     accuracy, dead = np.zeros((2, len(names), args.seeds))
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{row}.onnx") for row in range(len(names))]
         for row, name in enumerate(names):
             for seed in range(args.seeds):
-                model = train(name, seed, x, y, args.epochs)
+                model = train(name, parts, seed, x, y, args.epochs)
+                if name == "mixture":
+                    shares.append([layer.shares for layer in mixtures_in(model)])
                 accuracy[row, seed] = 100 * np.mean(np.argmax(model(x_test), axis=1) == y_test)
                 sites = kr.activation_stats(model, x_test, 1000).values()
                 dead[row, seed] = (
@@ -105,7 +126,10 @@ def main():
             to_onnx(model, files[row], x_test[:256], progress=False)
         latency = latencies(files, x_test[:256])
     print_table(names, accuracy, dead, latency)
+    print_shares(parts, np.array(shares))
     draw(names, accuracy, dead, latency, args.figure)
+    figure = Path(args.figure)
+    kr.plot(*mixtures_in(model)).savefig(figure.with_stem(f"{figure.stem}_mixtures"))
 
 
 if __name__ == "__main__":

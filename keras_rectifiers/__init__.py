@@ -5,7 +5,8 @@ import typing as _typing
 from . import functional
 from .activations import registry as _registry
 from .activations.gated import GEGLU, Gated, ReGLU, SwiGLU
-from .activations.layers import TopK
+from .activations.layers import Maxout, TopK
+from .activations.mixture import Mixture
 from .activations.registry import get, names
 from .tools.plotting import plot
 from .tools.sites import Site, find_sites
@@ -20,6 +21,8 @@ __all__ = [
     "GEGLU",
     "ActivationStatsLogger",
     "Gated",
+    "Maxout",
+    "Mixture",
     "ReGLU",
     "Site",
     "SwiGLU",

@@ -82,6 +82,22 @@ def xielu(p, n, beta):
     )
 
 
+def apl(a, b):
+    hinges = list(zip(a, b, strict=True))
+    return Row(
+        lambda x: max(x, 0) + sum(a * max(b - x, 0) for a, b in hinges),
+        lambda x: int(x > 0) - sum(a for a, b in hinges if x < b),
+    )
+
+
+def mixture(shares, rows):
+    parts = list(zip(shares, rows, strict=True))
+    return Row(
+        lambda x: sum(share * row.value(x) for share, row in parts),
+        lambda x: sum(share * row.derivative(x) for share, row in parts),
+    )
+
+
 def gelu_tanh():
     a, b = mp.sqrt(2 / mp.pi), mp.mpf("0.044715")
 
@@ -128,6 +144,7 @@ ROWS = {
     "selu": selu(),
     "celu": celu(1),
     "xielu": xielu(mp.mpf("0.8"), mp.mpf("0.8"), 0.5),
+    "apl": leaky(0),
 }
 GATED = {"SwiGLU": ROWS["silu"], "GEGLU": ROWS["gelu"], "ReGLU": ROWS["relu"]}
 

@@ -84,7 +84,7 @@ def test_swapping_in_applications():
 @pytest.mark.parametrize(
     ("script", "arguments", "expected"),
     [
-        ("compare_activations.py", ["--seeds", "2", "gelu"], "| `gelu` |"),
+        ("compare_activations.py", ["--seeds", "2", "gelu"], "shares | `relu` | `gelu` |"),
         ("sparse_autoencoder.py", ["--quick"], "| TopK | 32 | 32.0 |"),
     ],
 )

@@ -55,6 +55,16 @@ def count(name: str, value: object) -> int:
     return number
 
 
+def runs_in(shape: tuple[int | None, ...], pieces: int, axis: int) -> int | None:
+    if not -len(shape) <= axis < len(shape) or (shape[axis] or 0) % pieces:
+        raise ValueError(
+            "Maxout needs an `axis` whose size is a multiple of `pieces`. Make the layer before "
+            f"it that many times wider. Received: pieces={pieces}, axis={axis}, input_shape={shape}"
+        )
+    size = shape[axis]
+    return None if size is None else size // pieces
+
+
 def float_policy(layer: Any) -> None:
     if not keras.backend.is_float_dtype(layer.compute_dtype):
         raise ValueError(

@@ -12,8 +12,18 @@ import numpy as np
 from keras import ops
 
 from . import arguments as check
+from . import dispatch
 from .dispatch import activation
-from .tensors import Tensor, as_tensor, dtype_of, like, sum_to, unmasked_or_zero, wide_dtype
+from .tensors import (
+    ON_TORCH,
+    Tensor,
+    as_tensor,
+    dtype_of,
+    like,
+    sum_to,
+    unmasked_or_zero,
+    wide_dtype,
+)
 
 # These give StarReLU zero mean and unit variance on a standard normal input.
 STAR_SCALE = 1 / math.sqrt(1.25)
@@ -165,11 +175,17 @@ def jump_relu(x: Tensor, threshold: Tensor = 0.001, bandwidth: float = 0.001) ->
     `bandwidth`: −θ/ε where x is within ε/2 of θ, and 0 elsewhere.
     """
     theta = as_tensor(threshold, wide_dtype(x))
+    if ON_TORCH and not dispatch.on_torch.recompute.is_differentiated(theta):
+        return _zero_up_to(x, like(theta, x))
+    if keras.backend.backend() != "tensorflow":
+        # A term that is 0 and has that gradient. A custom one has no forward mode there.
+        fixed = ops.stop_gradient(theta)
+        pull = ops.stop_gradient(_is_near(x, fixed, bandwidth)) * (fixed * (-1 / bandwidth))
+        return _zero_up_to(x, like(fixed, x)) + like((theta - fixed) * pull, x)
 
     @ops.custom_gradient
     def jump(x: Tensor, theta: Tensor) -> tuple[Tensor, Any]:
-        def gradient(*args: Tensor, upstream: Tensor = None) -> tuple[Tensor, Tensor]:
-            upstream = args[0] if upstream is None else upstream  # Only PyTorch names it.
+        def gradient(upstream: Tensor) -> tuple[Tensor, Tensor]:
             pull = sum_to(like(upstream, theta) * _is_near(x, theta, bandwidth), theta.shape)
             return upstream * like(x > like(theta, x), x), pull * theta * (-1 / bandwidth)
 
@@ -256,6 +272,49 @@ def xielu_start(beta: float) -> float:
             f"alpha_n needs a value of its own. Received: beta={beta!r}"
         )
     return math.log(math.expm1(_XIELU_START - beta))
+
+
+def hinge_places(count: int) -> tuple[float, ...]:
+    """Where APL's hinges start."""
+    return tuple(2 * (number + 1) / (count + 1) - 1 for number in range(count))
+
+
+_TWO_HINGES = hinge_places(2)
+
+
+@activation(widen=True)
+def apl(x: Tensor, a: Tensor = (0.0, 0.0), b: Tensor = _TWO_HINGES) -> Tensor:
+    """max(0, x) + Σ a·max(0, b − x), over the first axis of a and b.
+
+    Their rows broadcast against x. At a kink, the term that bends there has the gradient 0.
+    """
+    a, b = like(a, x), like(b, x)
+    if not len(a.shape) or not len(b.shape) or a.shape[0] != b.shape[0]:
+        raise ValueError(
+            "`a` and `b` must each have a row for each hinge. "
+            f"Received shapes: a={tuple(a.shape)}, b={tuple(b.shape)}"
+        )
+    y = ops.relu(x)
+    for hinge in range(a.shape[0]):
+        y = y + a[hinge] * ops.relu(b[hinge] - x)
+    return y
+
+
+@activation(widen=False, pieces=check.count, axis=check.integer)
+def maxout(x: Tensor, pieces: int = 2, axis: int = -1) -> Tensor:
+    """The largest of each run of `pieces` neighbours along `axis`. Ties share the gradient."""
+    check.runs_in(tuple(x.shape), pieces, axis)
+    runs, along = in_runs(x, pieces, axis), axis % len(x.shape) + 1
+    y = ops.max(runs, axis=along)
+    if keras.backend.backend() == "tensorflow":  # Under XLA its reduction skips a NaN.
+        return ops.where(ops.any(ops.isnan(runs), axis=along), like(math.nan, y), y)
+    return y
+
+
+def in_runs(x: Tensor, pieces: int, axis: int) -> Tensor:
+    """x with `axis` cut into runs, which lie along a new axis after it."""
+    shape, axis = ops.shape(x), axis % len(x.shape)
+    return ops.reshape(x, (*shape[:axis], shape[axis] // pieces, pieces, *shape[axis + 1 :]))
 
 
 def _is_near(x: Tensor, theta: Tensor, bandwidth: float) -> Tensor:

@@ -1,17 +1,13 @@
 """Gated linear units: value·activation(gate) (Shazeer 2020)."""
 
-import functools
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
 from . import arguments as check
-from . import dispatch, layers, registry, trainable  # noqa: F401 (fills the registry)
-from .base import Rectifier
+from . import dispatch, parts
 from .tensors import ON_TORCH, Tensor, float_dtype, is_float, register
-
-_REPEATABLE = frozenset(registry.classes()) - {layers.RReLU}
 
 
 def _halves(x: Tensor, axis: int) -> Any:
@@ -33,21 +29,8 @@ class Gated(keras.layers.Layer):
         check.float_policy(self)
         self.axis = check.integer("axis", axis)
         self.gate_first = check.flag("gate_first", gate_first)
-        self.activation = self._resolved(activation)
+        self.activation = parts.resolved(activation, self, "activation")
         self.supports_masking = True
-
-    def _resolved(self, activation: Any) -> Any:
-        if isinstance(activation, dict):
-            return keras.activations.get(activation)
-        if callable(activation) and not isinstance(activation, type):
-            return activation
-        # Our Swish learns its beta, which nobody who writes "swish" for a gate expects.
-        activation = "silu" if activation == "swish" else activation
-        if isinstance(activation, str) and activation not in registry.names():
-            function = getattr(keras.activations, activation, None)
-            if callable(function) and activation not in ("get", "serialize", "deserialize"):
-                return function
-        return registry.get(activation, dtype=self.dtype_policy, name=f"{self.name}_activation")
 
     def build(self, input_shape: Any) -> None:
         shape = self.compute_output_shape(input_shape)
@@ -65,24 +48,15 @@ class Gated(keras.layers.Layer):
             self.compute_output_shape(tuple(inputs.shape))
             inputs = _halves(inputs, self.axis)
         value, gate = inputs[::-1] if self.gate_first else inputs
-        if ON_TORCH and value.dtype == gate.dtype and is_float(value) and self._is_repeatable():
-            activate = functools.partial(self.activation.call, training=bool(training))
-            return dispatch.on_torch.gated(value, gate, self.activation.function.__name__, activate)
+        activation = self.activation
+        is_lean = ON_TORCH and parts.is_repeatable(activation)
+        if is_lean and value.dtype == gate.dtype and is_float(value):
+            given = activation._arguments(gate, bool(training))
+            return dispatch.on_torch.gated(value, gate, type(activation).function, given)
         dtype = float_dtype(value, self.compute_dtype)
         wide = "float64" if dtype == "float64" else "float32"  # Half types are rounded once.
-        if isinstance(self.activation, Rectifier):
-            gate = self.activation.call(ops.cast(gate, wide), training=bool(training))
-        else:
-            gate = self.activation(
-                ops.cast(gate, dtype if hasattr(self.activation, "weights") else wide)
-            )
+        gate = parts.applied(activation, ops.cast(gate, wide), dtype, training)
         return ops.cast(ops.cast(value, wide) * ops.cast(gate, wide), dtype)
-
-    def _is_repeatable(self) -> bool:
-        """Whether running the activation again gives the same, and does nothing else."""
-        activation = self.activation
-        is_stock = type(activation) in _REPEATABLE and "call" not in vars(activation)
-        return is_stock and not vars(activation).get("l0")
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         if len(input_shape) and isinstance(input_shape[0], list | tuple):

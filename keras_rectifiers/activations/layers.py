@@ -1,14 +1,16 @@
 """The layers without weights. `functions` has the formulas."""
 
+import math
 from typing import Any, ClassVar
 
 import keras
+from keras import ops
 
 from . import arguments as check
 from . import functions
 from .base import Rectifier
 from .registry import named
-from .tensors import Tensor, register, unmasked_or_zero
+from .tensors import Tensor, like, register, unmasked_or_zero
 
 
 @named
@@ -210,3 +212,43 @@ class TopK(Rectifier):
         if mask is not None and self.axis % len(inputs.shape) < len(mask.shape):
             inputs = unmasked_or_zero(inputs, mask)
         return super().call(inputs)
+
+
+@register
+class Maxout(Rectifier):
+    """The largest of each run of `pieces` neighbours along `axis` (Goodfellow et al. 2013).
+
+    Along a masked axis, masked steps don't compete, and a run of only those is masked and 0.
+    """
+
+    function = functions.maxout
+
+    def __init__(self, pieces: int = 2, axis: int = -1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.pieces, self.axis = check.count("pieces", pieces), check.integer("axis", axis)
+
+    def call(self, inputs: Tensor, training: bool = False, mask: Tensor = None) -> Tensor:
+        if not self._is_masked_along_its_axis(inputs, mask):
+            return super().call(inputs)
+        x = self._as_float(inputs)
+        shown = ops.reshape(mask, (*ops.shape(mask), *[1] * (len(x.shape) - len(mask.shape))))
+        y = super().call(ops.where(shown, x, like(-math.inf, x)))
+        return unmasked_or_zero(y, self.compute_mask(inputs, mask))
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        shape = list(input_shape)
+        shape[self.axis] = check.runs_in(tuple(shape), self.pieces, self.axis)
+        return tuple(shape)
+
+    def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
+        if not self._is_masked_along_its_axis(inputs, mask):
+            return mask
+        axis = self.axis % len(inputs.shape)
+        if keras.backend.is_keras_tensor(mask):
+            shape = [*mask.shape]
+            shape[axis] = check.runs_in(tuple(shape), self.pieces, axis)
+            return keras.KerasTensor(shape, "bool")
+        return ops.any(functions.in_runs(mask, self.pieces, axis), axis=axis + 1)
+
+    def _is_masked_along_its_axis(self, inputs: Tensor, mask: Tensor) -> bool:
+        return mask is not None and self.axis % len(inputs.shape) < len(mask.shape)

@@ -22,6 +22,8 @@ class TrainableRectifier(Rectifier):
 
     The weights exist from construction when their shape is known by then, that is, when they
     are shared or `channels` is given. Otherwise they are made when the layer is built.
+
+    `stack` is the shape that each weight has before its channels.
     """
 
     def __init__(
@@ -29,9 +31,13 @@ class TrainableRectifier(Rectifier):
         parameters: dict[str, tuple[Any, Any, Any]],
         axis: int | None,
         channels: int | None,
+        stack: tuple[int, ...] = (),
+        is_complete: bool = True,
         **kwargs: Any,
     ) -> None:
+        """A subclass that has sublayers to add isn't complete, and builds itself after those."""
         super().__init__(**kwargs)
+        self._stack = stack
         self.axis = check.optional_integer("axis", axis)
         self.channels = check.optional_integer("channels", channels)
         if self.channels is not None and (self.axis is None or self.channels < 1):
@@ -48,11 +54,18 @@ class TrainableRectifier(Rectifier):
             setattr(self, f"{name}_regularizer", keras.regularizers.get(regularizer))
             setattr(self, f"{name}_constraint", keras.constraints.get(constraint))
         self.built = False
+        if is_complete:
+            self._build_if_the_shape_is_known()
+
+    def _build_if_the_shape_is_known(self) -> None:
         if self.axis is None or self.channels is not None:
             self.build(None)
 
+    def _has_own_weights(self) -> bool:
+        return hasattr(self, self._parameter_names[0])
+
     def build(self, input_shape: Any) -> None:
-        if self.weights:
+        if self._has_own_weights():
             return
         shape: tuple[int, ...] = ()
         if self.axis is not None:
@@ -62,11 +75,13 @@ class TrainableRectifier(Rectifier):
         for name in self._parameter_names:
             options = self._weight_options(name)
             # No autocast: the functions compute half types in float32.
-            setattr(self, name, self.add_weight(shape=shape, name=name, autocast=False, **options))
+            weight = self.add_weight((*self._stack, *shape), name=name, autocast=False, **options)
+            setattr(self, name, weight)
 
     def load_own_variables(self, store: Any) -> None:
-        if not self.weights and len(store.keys()):  # An `activation=` before its first call.
-            self.channels, given = store["0"].shape[0], self.channels
+        if not self._has_own_weights() and len(store.keys()):  # An `activation=` that never ran.
+            given = self.channels
+            self.channels = None if self.axis is None else store["0"].shape[-1]
             self.build(None)
             self.channels = given
         super().load_own_variables(store)
@@ -103,7 +118,8 @@ class TrainableRectifier(Rectifier):
         if self.axis is None or self.axis == -1:
             return weights
         trailing = len(x.shape) - 1 - self.axis % len(x.shape)
-        return {name: ops.reshape(w, (-1,) + (1,) * trailing) for name, w in weights.items()}
+        shape = (*self._stack, -1, *[1] * trailing)
+        return {name: ops.reshape(weight, shape) for name, weight in weights.items()}
 
 
 @named
@@ -253,6 +269,48 @@ class XIELU(TrainableRectifier):
 
     def _arguments(self, x: Tensor, training: bool) -> dict[str, Any]:
         return super()._arguments(x, training) | {"beta": self.beta}
+
+
+@named
+class APL(TrainableRectifier):
+    """max(0, x) + Σ `a`·max(0, `b` − x) over `hinges` learned pairs (Agostinelli et al. 2015).
+
+    The weights are a and then b, each with a row for each hinge. It starts as ReLU: a is 0, and b
+    is spread evenly between −1 and 1, since hinges that start alike would stay alike.
+    """
+
+    function = functions.apl
+
+    def __init__(
+        self,
+        hinges: int = 2,
+        axis: int | None = -1,
+        channels: int | None = None,
+        a_initializer: Any = 0.0,
+        b_initializer: Any = None,
+        a_regularizer: Any = None,
+        b_regularizer: Any = None,
+        a_constraint: Any = None,
+        b_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        hinges = check.count("hinges", hinges)
+        parameters = {
+            "a": (a_initializer, a_regularizer, a_constraint),
+            "b": (b_initializer, b_regularizer, b_constraint),
+        }
+        super().__init__(parameters, axis, channels, (hinges,), **kwargs)
+        self.hinges = hinges
+
+    def _weight_options(self, name: str) -> dict[str, Any]:
+        def spread(shape: Any, dtype: Any = None) -> Tensor:
+            places = np.array(functions.hinge_places(shape[0]))
+            return ops.convert_to_tensor(np.broadcast_to(places, shape[::-1]).T.copy(), dtype)
+
+        options = super()._weight_options(name)
+        if name == "b" and options["initializer"] is None:
+            options["initializer"] = spread
+        return options
 
 
 class _KeepPositive(keras.constraints.Constraint):

@@ -1,5 +1,7 @@
 """Drawing activations and their derivatives."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,21 +10,26 @@ import keras
 import numpy as np
 from keras import ops
 
+from .. import functional
 from ..activations import registry
 from ..activations.gated import Gated
-from ..activations.layers import RReLU, TopK, TRec
+from ..activations.layers import Maxout, RReLU, TopK, TRec
+from ..activations.mixture import Mixture
 from ..activations.trainable import TrainableRectifier
 from .identify import name_of
 from .stats import Stats
 
 _VALUE, _DERIVATIVE, _TRAINING = "#1f6fb4", "#e07b00", "#2a9d5c"
+_PART = "part of a mixture"
+_PART_COLOURS = ("#8e5ea2", "#2a9d5c", "#c0392b", "#7f7f7f", "#b8a000", "#17a5b5")
 
 
 def plot(*activations: Any, limits: tuple[float, float] = (-4.0, 4.0)) -> Any:
     """A matplotlib figure with one panel per activation: a name, a layer or a function.
 
     With none, it draws the whole family. A layer with one weight per channel is drawn as the range
-    and the median over its channels, and a gated unit against its gate, at a value of 1.
+    and the median over its channels, and a gated unit against its gate, at a value of 1. A
+    mixture is drawn over its parts, and Maxout against one piece, with the others at 0.
 
     Given the result of `activation_stats`, it draws each site's firing rates instead.
     """
@@ -48,15 +55,21 @@ def plot(*activations: Any, limits: tuple[float, float] = (-4.0, 4.0)) -> Any:
     figure, panels = _grid(pyplot, len(items))
     x = np.linspace(*limits, 801, dtype="float32")
     for axes, item, function in zip(panels, items, functions, strict=True):
-        own_name = getattr(item, "__name__", None) or getattr(item, "name", "")
-        own_name = (
-            f"{type(item).__name__}, against its gate" if isinstance(item, Gated) else own_name
-        )
-        axes.set_title(
-            item if isinstance(item, str) else name_of(item) or own_name, parse_math=False
-        )
+        axes.set_title(_title_of(item), parse_math=False)
         _draw_panel(axes, x, function)
     return _with_legend(figure)
+
+
+def _title_of(item: Any) -> str:
+    if isinstance(item, Gated):
+        return f"{type(item).__name__}, against its gate"
+    if isinstance(item, Maxout):
+        return "maxout, against one piece"
+    return item if isinstance(item, str) else _name(item)
+
+
+def _name(item: Any) -> str:
+    return name_of(item) or getattr(item, "__name__", None) or getattr(item, "name", "")
 
 
 def _grid(pyplot: Any, count: int) -> tuple[Any, list[Any]]:
@@ -71,11 +84,11 @@ def _grid(pyplot: Any, count: int) -> tuple[Any, list[Any]]:
 
 
 def _with_legend(figure: Any) -> Any:
-    handles = {
-        label: handle
-        for axes in figure.axes
-        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
+    handles = {}
+    for axes in figure.axes:
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True):
+            if handle.get_gid() != _PART:  # Those have a legend in their own panel.
+                handles[label] = handle
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=4, frameon=False)
     return figure
 
@@ -109,18 +122,17 @@ def _draw_panel(axes: Any, x: np.ndarray, function: Callable[..., Any]) -> None:
     axes.set_xlim(x[0], x[-1])
     width = 1
     if isinstance(function, TrainableRectifier):
-        # A copy, so that drawing never builds the user's layer.
-        weights = function.get_weights()
-        width = weights[0].size if weights else 1
-        copy = type(function).from_config(function.get_config() | {"axis": -1, "channels": width})
-        copy.set_weights([w.reshape(width) for w in weights] or copy.get_weights())
-        function = copy
+        function, width = _per_column(function)
+    if isinstance(function, Maxout):
+        function = functools.partial(_against_one_piece, function.pieces)
     column = ops.convert_to_tensor(np.repeat(x[:, None], width, axis=1))
     y, slope = _with_slope(x, function(column))
     middles = (x[1:] + x[:-1]) / 2
     _draw_channels(axes, x, y, color=_VALUE, label="value")
     dashed = {"linestyle": "--", "linewidth": 1.2}
     _draw_channels(axes, middles, slope, color=_DERIVATIVE, label="derivative", **dashed)
+    if isinstance(function, Mixture):
+        _draw_parts(axes, x, column, function)
     if isinstance(function, RReLU):
         left, bounds = x[x <= 0], (function.lower, function.upper)
         band = {"color": _TRAINING, "alpha": 0.35, "linewidth": 0}
@@ -131,6 +143,53 @@ def _draw_panel(axes: Any, x: np.ndarray, function: Callable[..., Any]) -> None:
         beneath = {"color": _TRAINING, "alpha": 0.35, "linewidth": 5, "zorder": 1}
         axes.plot(x, y, label="in training", **beneath)
         axes.plot(middles, slope, **beneath)
+
+
+def _per_column(layer: TrainableRectifier) -> tuple[Any, int]:
+    """A copy whose channels are the columns of a table, and how many those are.
+
+    So drawing never builds the user's layer.
+    """
+    config = layer.get_config()
+    holders = [(layer, config)]
+    if isinstance(layer, Mixture):
+        holders += zip(layer.parts, (_own_config(part) for part in config["parts"]), strict=True)
+    width = 1
+    for each, own in holders:
+        if isinstance(each, TrainableRectifier) and each.axis is not None:
+            own |= {"axis": -1, "channels": None}
+            width = max(width, each.weights[0].shape[-1] if each.built else 1)
+    if isinstance(layer, Mixture):  # A function has no config to come back from.
+        pairs = zip(layer.parts, config["parts"], strict=True)
+        config["parts"] = [own if hasattr(part, "weights") else part for part, own in pairs]
+        for own in config["parts"]:
+            if isinstance(own, dict):
+                own.pop("build_config", None)
+    copy = type(layer).from_config(config)
+    copy.build((None, width))
+    if layer.built:
+        copy.set_weights(layer.get_weights())
+    return copy, width
+
+
+def _own_config(entry: Any) -> Any:
+    return entry["config"] if isinstance(entry, dict) else None
+
+
+def _against_one_piece(pieces: int, column: Any) -> Any:
+    return functional.maxout(ops.pad(column, [(0, 0), (0, pieces - 1)]), pieces)
+
+
+def _draw_parts(axes: Any, x: np.ndarray, column: Any, layer: Mixture) -> None:
+    """Each part as it is, with its share: the mean one, if each channel has its own."""
+    shares, lines = layer.shares.reshape(len(layer.parts), -1).mean(axis=1), []
+    for part, share, colour in zip(layer.parts, shares, itertools.cycle(_PART_COLOURS)):
+        y = np.median(ops.convert_to_numpy(part(column)).astype(float), axis=1)
+        style = {"color": colour, "linewidth": 0.9, "alpha": 0.8, "zorder": 1, "gid": _PART}
+        lines += axes.plot(x, y, label=f"{share:.2f} {_name(part)}", **style)
+    legend = axes.legend(handles=lines, loc="upper left", fontsize=8, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def _draw_channels(axes: Any, x: np.ndarray, y: np.ndarray, color: str, **style: Any) -> None:

@@ -7,6 +7,9 @@ from typing import Any
 import keras
 
 from ..activations import registry
+from ..activations.gated import Gated
+from ..activations.layers import Maxout
+from ..activations.mixture import Mixture
 from ..activations.trainable import TrainableRectifier
 from . import edits, proof, running, slots, unmasked
 from .copying import copy_of
@@ -41,6 +44,8 @@ def swap_activations(model: Any, old: Selector, new: Any, sample: Any = None) ->
             "`self.activation(x)` in its call, or make a Lambda's activation a layer of its own. "
             "Or pass a predicate as `old` that leaves these places out by their `path`."
         )
+    for site in chosen:
+        _require_the_same_shape(site, template)
     result = copy_of(model)
     custom = {type(template).__name__: type(template)}
     changes = [_edit(site, template, number) for number, site in enumerate(chosen)]
@@ -69,6 +74,26 @@ def _survey(model: Layer, sample: Any) -> tuple[Any, list[Site], list[Layer]]:
     if not model.built and sample is None and not has_own_code(model):
         return None, sites_in(model, None), []  # It has no predictions yet.
     return running.on_some_inputs(model, sample, run)
+
+
+def _require_the_same_shape(site: Site, template: Layer) -> None:
+    """Maxout and the gated units narrow an axis, so the weights after them only fit their like."""
+    old = slots.follow(site.layer, site.slot)
+    if not any(isinstance(each, Gated | Maxout) for each in (old, template)):
+        return
+    shape = site.shape or _input_shape(site)
+    if shape is None:
+        return
+    before, after = (
+        tuple(each.compute_output_shape(shape) if isinstance(each, Gated | Maxout) else shape)
+        for each in (old, template)
+    )
+    if before != after:
+        raise ValueError(
+            f"Can't swap {site.name} in {site.path!r}: it gives the shape {before}, and "
+            f"{type(template).__name__} would give {after}, which the layers after it don't fit. "
+            "Build the model again with other widths."
+        )
 
 
 def _spelling(name: str) -> str:
@@ -120,8 +145,12 @@ def _edit(site: Site, template: Layer, number: int) -> edits.Edit:
     config["name"] = f"{old.name}_{suffix}" if suffix else old.name
     if not suffix and getattr(old, "activity_regularizer", None):
         config["activity_regularizer"] = keras.regularizers.serialize(old.activity_regularizer)
-    if config.get("seed") is not None:
-        config["seed"] += number
+    parts = config.get("parts", ()) if isinstance(template, Mixture) else ()
+    for holder in (config, *(part["config"] for part in parts if isinstance(part, dict))):
+        if isinstance(holder, dict) and holder.get("seed") is not None:
+            holder["seed"] += number
+        if isinstance(holder, dict) and holder is not config:
+            holder["dtype"] = config["dtype"]
     if isinstance(template, TrainableRectifier) and config["axis"] is not None:
         config["channels"] = shape and shape[config["axis"]]  # Keras never builds an `activation=`.
     entry.pop("build_config", None)

@@ -61,6 +61,16 @@ def test_weights_beside_their_json(library, weights, description, path):
     np.testing.assert_allclose(run(path, X), model(X), atol=1e-5)
 
 
+@libraries
+def test_a_nested_functional_model_beside_its_json(library, tmp_path):
+    x, inner = library.Input((4,)), library.Input((4,))
+    block = library.Model(inner, library.layers.Dense(4)(inner))
+    model = library.Model(x, dense(library)(block(x)))
+    model.save_weights(tmp_path / "model.weights.h5")
+    (tmp_path / "model.json").write_text(model.to_json())
+    assert_loads(tmp_path / "model.weights.h5", model)
+
+
 @pytest.mark.parametrize(
     "encode",
     [

@@ -214,7 +214,7 @@ def test_sparse_codes_in_a_saved_model_and_with_a_penalty(path, tmp_path):
     expected = reference.top_k(x * (x > 1.5), 4)
     to_onnx(model, path, x)
     np.testing.assert_array_equal(run(path, x), expected)
-    assert "ReduceSum" not in ops_in(path)
+    assert ops_in(path)["ReduceSum"] == 1  # TopK looks for NaN with it. The penalty has none.
     to_saved_model(model, tmp_path / "saved", x)
     loaded = tf.saved_model.load(tmp_path / "saved")
     np.testing.assert_array_equal(loaded.serve(x), expected)

@@ -7,6 +7,7 @@ import keras
 import pytest
 from keras import layers, ops
 
+import keras_rectifiers as kr
 import zoo
 from exporting import Step, assert_agrees, chain, normal, ops_in, trained
 from keras_rectifiers_export import ExportError, onnx_export, to_onnx
@@ -66,6 +67,11 @@ CASES = {
     "packing": (pooled_attention, {}, "sequences computed without their padding"),
     "masked sums": (pooled_attention, {}, "masked sums"),
     "grouped heads": (grouped, {}, "shared heads not repeated"),
+    "sparse codes": (
+        lambda: chain((4096,), kr.TopK(4), layers.Dense(128)),
+        {},
+        "sparse codes read by their active units",
+    ),
     "activations": (lambda: chain((3,), layers.Activation("gelu")), {}, "gelu"),
     "activations per channel": (lambda: chain((3,), layers.PReLU()), {}, "prelu"),
     "legalize": (lambda: chain((3,), Step(ops.log1p)), {}, "ops spelled out"),

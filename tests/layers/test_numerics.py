@@ -21,7 +21,8 @@ def test_every_public_layer_has_a_reference_row():
     layers = {c for c in public if isinstance(c, type) and issubclass(c, keras.layers.Layer)}
     assert set(kr.names()) == set(ROWS)
     gated = {kr.Gated, *(getattr(kr, name) for name in GATED)}
-    assert layers == {type(kr.get(name)) for name in ROWS} | gated | {kr.TopK}  # See test_sparse.
+    tested_apart = {kr.TopK, kr.Maxout, kr.Mixture}  # In test_sparse and test_mixed.
+    assert layers == {type(kr.get(name)) for name in ROWS} | gated | tested_apart
 
 
 @pytest.mark.parametrize("name", ROWS)

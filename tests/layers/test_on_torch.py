@@ -14,13 +14,15 @@ if BACKEND != "torch":
 
 import torch
 
-NAMES = [*ROWS, *GATED, "TopK"]
+NAMES = [*ROWS, *GATED, "TopK", "Maxout", "Mixture"]
 
 
 def make(name, **options):
     if name == "TopK":
         return kr.TopK(3, **options)
-    return getattr(kr, name)(**options) if name in GATED else kr.get(name, **options)
+    if name == "Mixture":
+        return kr.Mixture(["relu", "elu", kr.Swish(**options)], **options)
+    return kr.get(name, **options) if name in ROWS else getattr(kr, name)(**options)
 
 
 def normal(*shape, dtype=torch.float32):
@@ -82,8 +84,7 @@ def test_second_derivatives_of_a_gated_unit(name):
     np.testing.assert_allclose(mixed, [[0, float(GATED[name].derivative(0.8))]], atol=1e-6)
 
 
-# Keras's custom_gradient, which JumpReLU needs, doesn't support torch.func.
-@pytest.mark.parametrize("name", [name for name in SAME_IN_TRAINING if name != "jump_relu"])
+@pytest.mark.parametrize("name", SAME_IN_TRAINING)
 def test_gradients_per_example(name):
     x = normal(5)
     function = getattr(kr.functional, name, None) or kr.get(name).call

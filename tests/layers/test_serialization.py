@@ -98,6 +98,24 @@ def test_stored_sparse_codes():
     assert float(ops.convert_to_numpy(sum(model.losses))) == pytest.approx(0.02 * 5)
 
 
+def test_stored_mixtures_hinges_and_maxout():
+    model = keras.saving.load_model(FIXTURES / "release_0_5.keras")
+    x = np.linspace(-4, 4, 32, dtype="float32").reshape(8, 4)
+    outputs = model.predict_on_batch(x)
+    rows = {
+        "convex": reference.mixture([0.75, 0.25], [ROWS["elu"], reference.leaky(0.4)]),
+        "free": reference.mixture(
+            [2, -0.5], [ROWS["gelu"], reference.Row(reference.mp.tanh, None)]
+        ),
+        "apl": reference.apl([0.5, -0.25, 0.125], [-1, 0.5, 2]),
+    }
+    for name, row in rows.items():
+        expected = reference.evaluate(row.value, x)
+        np.testing.assert_allclose(outputs[name], expected, atol=1e-5)
+    np.testing.assert_array_equal(outputs["maxout"], x[:, 3:])
+    assert model.get_layer("free").shares.shape == (2, 4)
+
+
 def test_a_stored_swap_that_drops_a_mask():
     model = keras.saving.load_model(FIXTURES / "release_0_2_unmasked.keras")
     rows = model.get_weights()[0][[1, 2, 0, 0]]

@@ -9,7 +9,7 @@ import reference
 from backends import MODES, value_and_gradients
 
 X = np.random.default_rng(0).normal(0, 2, (6, 3)).astype("float32")
-TRAINABLE = [kr.PReLU, kr.Swish, kr.StarReLU, kr.JumpReLU, kr.XIELU]
+TRAINABLE = [kr.PReLU, kr.Swish, kr.StarReLU, kr.JumpReLU, kr.XIELU, kr.APL]
 
 
 def stored_xielu(alpha_p, alpha_n):
@@ -94,7 +94,7 @@ def test_weights_exist_as_soon_as_the_model_is_built(layer):
     used = [layer(axis=-1), layer(axis=None), layer(axis=-1, channels=4)]
     steps = [used[0], layers.Dense(4, activation=used[1]), layers.Dense(4, activation=used[2])]
     model = keras.Sequential([keras.Input((3,)), *steps])
-    assert [tuple(each.weights[0].shape) for each in used] == [(3,), (), (4,)]
+    assert [each.weights[0].shape[layer is kr.APL :] for each in used] == [(3,), (), (4,)]
     assert len(model.trainable_weights) == 4 + 3 * len(used[0].weights)
 
 

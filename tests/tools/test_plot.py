@@ -74,3 +74,20 @@ def test_firing_rates_by_site():
 def test_top_k_has_no_curve():
     with pytest.raises(ValueError, match="activation_stats"):
         kr.plot(kr.TopK(2))
+
+
+def test_a_mixture_is_drawn_over_its_parts():
+    layer = kr.Mixture(["relu", kr.PReLU(0.5, axis=-1), "tanh"], axis=-1, convex=False)
+    layer.build((None, 3))
+    layer.share.assign(np.float32([[0.5] * 3, [0.25] * 3, [2.0] * 3]))
+    (axes,) = kr.plot(layer).axes
+    x, y = line(axes, "value")
+    parts = {"0.50 relu": x.clip(0), "0.25 prelu": np.maximum(x, x / 2), "2.00 tanh": np.tanh(x)}
+    for label, expected in parts.items():
+        np.testing.assert_allclose(line(axes, label)[1], expected, atol=1e-6)
+    np.testing.assert_allclose(y, np.dot([0.5, 0.25, 2], list(parts.values())), atol=1e-5)
+
+
+def test_maxout_is_drawn_against_one_piece():
+    x, y = line(kr.plot(kr.Maxout(3)).axes[0], "value")
+    np.testing.assert_array_equal(y, x.clip(0))

@@ -12,7 +12,7 @@ from .stored import Config, CustomObjects, Stored
 # The first release with each of these. In an earlier one's file, the name is the owner's.
 _CAME_WITH = {"swish": (2, 4), "gelu": (2, 4), "mish": (2, 12)}
 _WITH_SWISH_TOO = "2.3.0-tf"  # TensorFlow 2.2's.
-_MODULES = {"Functional": "keras.src.engine.functional", "Sequential": "keras"}
+_PUBLIC = {"Functional": "Model", "Sequential": "Sequential"}
 # The plain layers that compute the same. tf-keras converts the weights as it loads them.
 _FOR_CUDNN = {"CuDNNLSTM": {}, "CuDNNGRU": {"reset_after": True}}
 
@@ -22,8 +22,9 @@ def load(file: Stored, custom_objects: CustomObjects, trust_lambdas: bool) -> An
     custom_objects = {**functions.ADDONS, "Addons>GELU": _AddonsGELU, **custom_objects}
     known = {*own, *custom_objects}
     config = stored.without_compiling(file.config)
-    if file.suffix == ".keras" and config["class_name"] in _MODULES:  # `to_json` leaves it out.
-        config.setdefault("module", _MODULES[config["class_name"]])
+    if file.suffix == ".keras" and "module" not in config and config["class_name"] in _PUBLIC:
+        # `to_json` leaves the module out.
+        config |= {"module": "keras", "class_name": _PUBLIC[config["class_name"]]}
     for entry in stored.entries(config):
         _require_owners_functions(entry, file, own)
         _upgrade(entry)

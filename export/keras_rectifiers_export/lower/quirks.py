@@ -166,11 +166,16 @@ def extreme(op: Builder, kind: str, x: Value, y: Value | int) -> Value:
 
 
 def top_k(
-    op: Builder, x: Value, k: Value | list[int], axis: int, largest: bool = True
+    op: Builder,
+    x: Value,
+    k: Value | list[int],
+    axis: int,
+    largest: bool = True,
+    is_sorted: bool = True,
 ) -> list[Value]:
     """The values and their places. With no rows, the op divides by 0 and kills the process."""
     count, axis = len(dims(x)), axis % len(dims(x))
-    settings = {"axis": axis, "largest": int(largest)}
+    settings = {"axis": axis, "largest": int(largest), "sorted": int(is_sorted)}
     doubtful = [a for a in range(axis) if not op.is_positive(x, a)]
     if not doubtful:
         return op.node("TopK", [x, k], settings, 2)
@@ -183,6 +188,11 @@ def top_k(
         results.append(op.Slice(y, [0] * len(doubtful), stops, doubtful))
         shapes.refine(results[-1], [*dims(x)[:axis], dims(y)[axis], *dims(x)[axis + 1 :]])
     return results
+
+
+def places_of_largest(op: Builder, x: Value, k: Value | list[int], axis: int) -> Value:
+    """In any order. A NaN counts as infinity, where the op puts it anywhere."""
+    return top_k(op, op.Where(op.IsNaN(x), np.inf, x), k, axis, is_sorted=False)[1]
 
 
 def integer_sign(op: Builder, x: Value) -> Value:

@@ -23,6 +23,7 @@ from .padding import fold_padding
 from .precision import narrow_to_float32, to_float16
 from .simplify import simplify
 from .slice_pushdown import push_down_slices
+from .sparse_codes import read_active_rows
 from .squeeze_excite import keep_gates_blocked
 from .strides import skip_unread_pixels
 from .tied_tables import share_tables
@@ -63,6 +64,8 @@ STEPS = (
     Step("masked sums", sum_by_product),
     # After the packing, which can't follow an axis that is merged with another.
     Step("grouped heads", share_heads),
+    # Before the activations, whose fast forms would hide a threshold.
+    Step("sparse codes", read_active_rows),
     # Before legalization, which spells out the Erfc and Expm1 that a formula is known by.
     Step("activations", rewrite_activations),
     Step("activations per channel", rewrite_per_channel),

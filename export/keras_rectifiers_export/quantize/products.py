@@ -40,11 +40,18 @@ def weights_of(node: ir.Node) -> ir.Value | None:
     return stored if array.shape[depth] >= _NARROWEST and np.isfinite(array).all() else None
 
 
+def _layout(node: ir.Node) -> tuple[ir.Value, bool]:
+    """The stored matrix, and whether the node's kernel is its transpose."""
+    stored = weights_of(node)
+    assert stored is not None
+    return stored, node.inputs[1] is not stored
+
+
 def _kernel(node: ir.Node) -> np.ndarray:
     """With a column for each output of a product, or each row of a table."""
-    stored = weights_of(node)
+    stored, is_transposed = _layout(node)
     array = np.asarray(constant(stored))
-    return array if node.op_type == "MatMul" and node.inputs[1] is stored else array.T
+    return array.T if is_transposed else array
 
 
 class Rounded(NamedTuple):
@@ -68,27 +75,34 @@ class Plan:
         tables = {weights for node, weights in stored.items() if node.op_type == "Gather"}
         # Products that share an input or a kernel share their factors.
         teams: dict[ir.Value, list[ir.Node]] = defaultdict(list)
-        by_weights: dict[ir.Value, list[ir.Node]] = {}
-        for node, weights in stored.items():
+        by_weights: dict[tuple[ir.Value, bool], list[ir.Node]] = {}
+        for node in stored:
             if node.op_type == "MatMul":
-                by_weights.setdefault(weights, teams[operands(node)[0]]).append(node)
+                by_weights.setdefault(_layout(node), teams[operands(node)[0]]).append(node)
         self.bias_shifts: dict[str, np.ndarray] = {}
-        shared: dict[ir.Value, Rounded] = {}
+        shared: dict[tuple[ir.Value, bool], Rounded] = {}
         for team in filter(None, teams.values()):
-            kernels = {stored[node]: _kernel(node) for node in team}
+            kernels = {_layout(node): _kernel(node) for node in team}
             peaks = np.max([seen[str(node.name)].peak for node in team], axis=0)
-            factors = channel_factors(peaks, list(kernels.values()), tables.isdisjoint(kernels))
+            may_spare = tables.isdisjoint(weights for weights, _ in kernels)
+            factors = channel_factors(peaks, list(kernels.values()), may_spare)
             shared |= {x: _rounded(kernel, factors, WEIGHT_STEPS) for x, kernel in kernels.items()}
             for node in team:
-                whole, steps, *_ = shared[stored[node]]
+                whole, steps, *_ = shared[_layout(node)]
                 mean = seen[str(node.name)].mean.astype("float32") * (factors > 0)
-                shift = (mean * factors) @ whole * steps - mean @ kernels[stored[node]]
+                shift = (mean * factors) @ whole * steps - mean @ kernels[_layout(node)]
                 self.bias_shifts[str(node.name)] = shift
+        self.rounded: dict[str, Rounded] = {}
+        self.kernel_readers: set[str] = set()  # The Gathers that read rows of a product's kernel.
         for node, weights in stored.items():
-            if weights not in shared:
+            layout = _layout(node)
+            if node.op_type == "Gather" and (weights, False) in shared:
+                layout = (weights, False)
+                self.kernel_readers.add(str(node.name))
+            elif layout not in shared:
                 kernel = _kernel(node)
-                shared[weights] = _rounded(kernel, np.ones(len(kernel), "float32"), 127)
-        self.rounded = {str(node.name): shared[weights] for node, weights in stored.items()}
+                shared[layout] = _rounded(kernel, np.ones(len(kernel), "float32"), 127)
+            self.rounded[str(node.name)] = shared[layout]
 
 
 def channel_factors(peaks: np.ndarray, kernels: list[np.ndarray], may_spare: bool) -> np.ndarray:
@@ -138,6 +152,12 @@ class Writer:
 
     def write(self, add: Nodes, node: ir.Node) -> ir.Value:
         whole, steps, factors, outliers, exact = self._plan.rounded[str(node.name)]
+        if node.name in self._plan.kernel_readers:
+            ids = operands(node)[1]
+            rows = add("Cast", add("Gather", self._once(add, whole), ids), to=ir.DataType.FLOAT)
+            own = add("Unsqueeze", add("Gather", factors, ids), np.array([-1]))
+            rows = add("Mul", rows, self._once(add, steps))
+            return add("Mul", rows, own) if (factors != 1).any() else rows
         is_table = node.op_type == "Gather" or made_by(node.inputs[1], "Transpose")
         weights = self._once(add, whole, is_transposed=bool(is_table))
         if node.op_type == "Gather":

@@ -21,16 +21,21 @@ def lean(name: str, formula: Formula) -> Formula:
     def run(x: Tensor, **arguments: Any) -> Tensor:
         if op is not None and (y := op(x, **arguments)) is not None:
             return y
-        return recompute.apply(formula, derivative, x, arguments)
+        return recompute.apply(formula, derivative, x, arguments, is_stacked=name == "apl")
 
     return run
 
 
-def gated(value: Tensor, gate: Tensor, name: str, activate: Formula) -> Tensor:
-    """value·activate(gate), without keeping the activated gate."""
-    if not torch.is_grad_enabled() or not recompute.is_eager():
+def gated(value: Tensor, gate: Tensor, function: Any, given: recompute.Arguments) -> Tensor:
+    """value·function(gate, **given), without keeping the activated gate."""
+    # The backward pass needs the weights as they are now, which `stateless_call` soon takes back.
+    tensors = recompute.tensors_in(given, gate)
+    activate: Formula = functools.partial(function.unchecked, **given | tensors)
+    if not torch.is_grad_enabled() or not recompute.is_plain_forward(
+        value, gate, *tensors.values()
+    ):
         return value * activate(gate)
-    if name == "relu":  # The usual kernel keeps its output, and this one its input.
+    if function.__name__ == "relu":  # The usual kernel keeps its output, and this one its input.
         activate = functools.partial(torch.threshold, threshold=0, value=0)
     return _Product.apply(activate, value, gate, activate(gate))
 
@@ -46,5 +51,6 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:
         value, gate = ctx.saved_tensors
         active = ctx.activate(gate)
-        for_value = active * upstream if torch.is_grad_enabled() else active.mul_(upstream)
+        is_plain = recompute.is_plain_backward(upstream)
+        for_value = active.mul_(upstream) if is_plain else active * upstream
         return None, for_value, None, upstream * value

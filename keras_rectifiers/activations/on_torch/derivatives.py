@@ -73,7 +73,20 @@ def _xielu(g: Tensor, x: Tensor, alpha_p: Tensor, alpha_n: Tensor, beta: float) 
     return for_x, {"alpha_p": for_p, "alpha_n": for_n}
 
 
+def _apl(g: Tensor, x: Tensor, a: Tensor, b: Tensor) -> Gradients:
+    g, x = _wide(g), _wide(x)
+    for_x, for_a, for_b = _zero_up_to(g, x, 0), [], []
+    for slope, place in zip(a, b, strict=True):
+        depth = place - x
+        bent = _zero_up_to(g, depth, 0)
+        for_x.addcmul_(bent, slope, value=-1)
+        for_a.append(depth.relu_().mul_(g).sum_to_size(slope.shape))
+        for_b.append((bent * slope).sum_to_size(place.shape))
+    return for_x, {"a": torch.stack(for_a), "b": torch.stack(for_b)}
+
+
 DERIVATIVES: dict[str, Derivative] = {
+    "apl": _apl,
     "dsilu": _dsilu,
     "flatten_t_swish": _flatten_t_swish,
     "gelu": _gelu_sigmoid,

@@ -6,20 +6,20 @@ Each takes its formula's arguments, and gives None for those that the kernel doe
 import math
 from typing import Any
 
-import keras
 import torch
 from torch.nn import functional
 
 from .. import arguments as check
 from ..tensors import Formula, Tensor, like
 from .recompute import blocks, is_eager
+from .seeds import next_state
 
 
 def _rrelu(x: Tensor, lower: float, upper: float, training: bool, seed: Any) -> Tensor:
     lower, upper = check.slope_range(lower, upper)
     if not training or x.is_meta:
         return functional.leaky_relu(x, (lower + upper) / 2)
-    state = _next_state(seed)
+    state = next_state(seed)
     if torch.compiler.is_compiling():
         slopes = _uniform_op(state, list(x.shape), lower, upper, x.device)
     elif x.is_cpu:  # There the kernel draws one number at a time.
@@ -27,17 +27,7 @@ def _rrelu(x: Tensor, lower: float, upper: float, training: bool, seed: Any) -> 
     else:
         return torch.rrelu(x, lower, upper, True, _generator(state, x.device))
     slopes = slopes.to(x.dtype).flatten()
-    return functional.prelu(x.reshape(1, -1), slopes).view(x.shape) if x.numel() else x
-
-
-def _next_state(seed: Any) -> Tensor:
-    if isinstance(seed, keras.random.SeedGenerator):
-        state = seed.state.value.clone()  # Its own `next` breaks a compiled graph.
-        seed.state.assign(state + torch.arange(2, dtype=state.dtype, device=state.device))
-        return state
-    if seed is None:
-        return torch.randint(2**31, (2,))
-    return torch.tensor([seed, 0]) if isinstance(seed, int) else seed
+    return _sloped(x.reshape(1, -1), slopes).view(x.shape) if x.numel() else x
 
 
 def _generator(state: Tensor, device: torch.device) -> torch.Generator:
@@ -79,16 +69,24 @@ def _gelu(x: Tensor, approximate: str) -> Tensor:
     return None if approximate == "sigmoid" else functional.gelu(x, approximate=approximate)
 
 
+def _sloped(x: Tensor, slopes: Tensor) -> Tensor:
+    """Autocast would run this one op in a half type, and none of the other activations."""
+    if not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+        return functional.prelu(x, slopes)
+    with torch.autocast(x.device.type, enabled=False):
+        return functional.prelu(x, slopes)
+
+
 def _prelu(x: Tensor, alpha: Tensor) -> Tensor:
     alpha = like(alpha, x)
     if alpha.numel() == 1 and alpha.ndim <= x.ndim:
-        return functional.prelu(x, alpha.flatten())
+        return _sloped(x, alpha.flatten())
     # The kernel wants one slope for each entry of the second axis.
     before, width = x.ndim - alpha.ndim, alpha.numel()
     if before < 0 or not x.numel() or not x.shape[before] == alpha.shape[0] == width:
         return None
     rows = x.reshape(math.prod(x.shape[:before]), width, *x.shape[before + 1 :])
-    return functional.prelu(rows, alpha.flatten()).reshape(x.shape)
+    return _sloped(rows, alpha.flatten()).reshape(x.shape)
 
 
 def _top_k(x: Tensor, k: int, axis: int) -> Tensor:
@@ -98,7 +96,7 @@ def _top_k(x: Tensor, k: int, axis: int) -> Tensor:
     parts = blocks(rows.detach(), 1) if is_eager() else [rows.detach()]
     places = torch.cat([_largest(part, k) for part in parts]).view(*rows.shape[:-1], k)
     kept = torch.relu(rows.gather(-1, places))
-    return torch.zeros_like(rows).scatter_(-1, places, kept).transpose(axis, -1)
+    return rows.new_zeros(()).expand_as(rows).scatter(-1, places, kept).transpose(axis, -1)
 
 
 def _largest(x: Tensor, k: int) -> Tensor:
@@ -111,7 +109,16 @@ def _largest(x: Tensor, k: int) -> Tensor:
     return keys.topk(k, sorted=False).indices
 
 
+def _maxout(x: Tensor, pieces: int, axis: int) -> Tensor:
+    runs = check.runs_in(tuple(x.shape), pieces, axis)
+    parts = x.unflatten(axis, (runs, pieces))
+    if pieces == 2:  # Many times faster than a reduction over so short an axis.
+        return torch.maximum(*parts.unbind(axis % x.ndim + 1))
+    return parts.amax(axis % x.ndim + 1)
+
+
 OPS: dict[str, Formula] = {
+    "maxout": _maxout,
     "relu": torch.relu,
     "leaky_relu": functional.leaky_relu,
     "rrelu": _rrelu,

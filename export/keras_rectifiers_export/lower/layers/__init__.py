@@ -5,11 +5,13 @@ A rule runs while the model is traced, with the arguments of the layer's `call`.
 
 from keras import layers
 
+import keras_rectifiers as kr
+
 from ...capture import any_size
 from ...capture.sources import Source
 from ...capture.sources.base import package_of
 from ...capture.trace import Rules
-from . import convolution, normalization, recurrent, text
+from . import convolution, normalization, rectifiers, recurrent, text
 
 
 def _up_sampling(layer: layers.UpSampling2D, inputs: object) -> object:
@@ -20,6 +22,8 @@ def _up_sampling(layer: layers.UpSampling2D, inputs: object) -> object:
 
 
 _RULES: Rules = {
+    kr.Maxout: rectifiers.maxout,
+    kr.TopK: rectifiers.top_k,
     layers.Bidirectional: recurrent.bidirectional,
     layers.GroupNormalization: normalization.group,
     layers.LayerNormalization: normalization.layer,
