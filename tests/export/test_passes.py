@@ -64,11 +64,16 @@ CASES = {
     "simplify after transposes": (zoo.segmentation, {}, "nodes removed"),
     "attention masks": (zoo.encoder, {}, "attention masks added"),
     "slice pushdown": (zoo.encoder, {}, "products and norms cut to what is read"),
+    "codes of TopK": (
+        lambda: chain((4096,), kr.TopK(4), layers.Dense(128)),
+        {},
+        "sparse codes read by their active units",
+    ),
     "packing": (pooled_attention, {}, "sequences computed without their padding"),
     "masked sums": (pooled_attention, {}, "masked sums"),
     "grouped heads": (grouped, {}, "shared heads not repeated"),
-    "sparse codes": (
-        lambda: chain((4096,), kr.TopK(4), layers.Dense(128)),
+    "codes of thresholds": (
+        lambda: chain((4096,), kr.JumpReLU(3.0), layers.Dense(512)),
         {},
         "sparse codes read by their active units",
     ),

@@ -72,30 +72,36 @@ def test_nan_and_infinity_in_a_sequence(name, path):
     assert_agrees(path, model, x)
 
 
-class Tied(layers.Layer):
-    def __init__(self, code):
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", CODES)
+def test_a_masked_sequence(name, path):
+    steps = [layers.Masking(), *decoder(name).layers, layers.GlobalAveragePooling1D()]
+    model, x = chain((None, UNITS), *steps), normal(2, 3, UNITS)
+    x[1, 1:] = 0
+    assert to_onnx(model, path, x).rewrites[REWRITE] == 1
+    assert rows_multiplied(path, x) == 0
+    assert_agrees(path, model, x)
+
+
+class Transposed(layers.Layer):
+    def __init__(self, dense):
         super().__init__()
-        self.code = code
-        self.kernel = self.add_weight((WIDTH, UNITS), keras.initializers.RandomNormal(0, 1 / 16))
+        self.dense = dense
 
-    def call(self, x):
-        return ops.matmul(self.code(ops.matmul(x, self.kernel)), ops.transpose(self.kernel))
-
-
-def autoencoder(name, is_tied):
-    if is_tied:
-        return chain((WIDTH,), Tied(CODES[name][0]()))
-    encoder = layers.Dense(UNITS, kernel_initializer=keras.initializers.RandomNormal(0, 1 / 16))
-    return chain((WIDTH,), encoder, CODES[name][0](), layers.Dense(WIDTH))
+    def call(self, code):
+        return ops.matmul(code, ops.transpose(self.dense.kernel))
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", ["top_k", "jump_relu"])
-def test_a_tied_decoder(name, path):
-    model, x = autoencoder(name, is_tied=True), normal(4, WIDTH)
-    assert to_onnx(model, path, x).rewrites[REWRITE] == 1
+@pytest.mark.parametrize(("dtype", "atol"), [(None, 1e-5), ("float16", 0.003), ("int8", 0.03)])
+def test_a_tied_decoder_gets_the_code_that_keras_has(dtype, atol, name, path):
+    encoder = layers.Dense(UNITS, kernel_initializer=keras.initializers.RandomNormal(0, 1 / 16))
+    model, x = chain((WIDTH,), encoder, CODES[name][0](), Transposed(encoder)), normal(256, WIDTH)
+    assert to_onnx(model, path, x, dtype=dtype).rewrites[REWRITE] == 1
     kernel = model.get_weights()[0].astype("float64")
-    np.testing.assert_allclose(run(path, x), CODES[name][1](x @ kernel) @ kernel.T, atol=1e-5)
+    expected = CODES[name][1](x @ kernel) @ kernel.T
+    np.testing.assert_allclose(run(path, x), expected, atol=atol * np.abs(expected).max())
 
 
 @pytest.mark.sweep

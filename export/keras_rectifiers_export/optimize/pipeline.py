@@ -23,7 +23,7 @@ from .padding import fold_padding
 from .precision import narrow_to_float32, to_float16
 from .simplify import simplify
 from .slice_pushdown import push_down_slices
-from .sparse_codes import read_active_rows
+from .sparse_codes import read_rows_after_thresholds, read_rows_after_top_k
 from .squeeze_excite import keep_gates_blocked
 from .strides import skip_unread_pixels
 from .tied_tables import share_tables
@@ -58,14 +58,16 @@ STEPS = (
     # Before the pushdown, which would cut the mask's pattern apart.
     Step("attention masks", add_masks),
     Step("slice pushdown", push_down_slices),
+    # Before the packing, which can't follow a TopK, and would come between it and its product.
+    Step("codes of TopK", read_rows_after_top_k),
     # After the pushdown, which can't see into packed tokens, and while each activation is one op.
     Step("packing", skip_padding),
     # After the packing, which knows a mask by the step that this removes.
     Step("masked sums", sum_by_product),
     # After the packing, which can't follow an axis that is merged with another.
     Step("grouped heads", share_heads),
-    # Before the activations, whose fast forms would hide a threshold.
-    Step("sparse codes", read_active_rows),
+    # After the packing, which can follow a threshold. Before the activations, which would hide it.
+    Step("codes of thresholds", read_rows_after_thresholds),
     # Before legalization, which spells out the Erfc and Expm1 that a formula is known by.
     Step("activations", rewrite_activations),
     Step("activations per channel", rewrite_per_channel),

@@ -112,8 +112,13 @@ def _feeding_jumps(model: ir.Model) -> dict[ir.Node, ir.Node]:
     found: dict[ir.Node, ir.Node] = {}
     reaches_floats: set[ir.Node] = set()
     only_ranked: set[ir.Node] = set()  # Keras's argmax first compares with 0, to order −0.
-    for node in reversed(list(model.graph.all_nodes())):
-        later = [reader for y in node.outputs[node.op_type == "TopK" :] for reader in y.consumers()]
+    nodes = list(model.graph.all_nodes())
+    owners = {body: node for node in nodes for body in bodies(node)}
+    for node in reversed(nodes):
+        results = list(node.outputs[node.op_type == "TopK" :])
+        if node.graph in owners and any(y.is_graph_output() for y in results):
+            results += owners[node.graph].outputs  # It leaves a branch or a loop.
+        later = [reader for y in results for reader in y.consumers()]
         if any(_gives_floats(reader) or reader in reaches_floats for reader in later):
             reaches_floats.add(node)
         is_ranking = node.op_type in _RANKINGS and node in reaches_floats

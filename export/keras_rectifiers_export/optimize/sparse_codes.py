@@ -6,6 +6,7 @@ Both are in the main graph, so float16 and int8 treat their weights like any oth
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from ..lower import quirks
 
 Value = ir.Value
 
+_REWRITE = "sparse codes read by their active units"
 # For a smaller kernel the steps here cost more than they save.
 _SMALLEST_AFTER_TOP_K = 2**19
 _SMALLEST_AFTER_A_THRESHOLD = 2**21
@@ -41,38 +43,53 @@ class _Routed(NamedTuple):
     dense: Value
 
 
-def read_active_rows(model: ir.Model, run: Run) -> Counter[str]:
+def read_rows_after_top_k(model: ir.Model, run: Run) -> Counter[str]:
     done: Counter[str] = Counter()
     if not run.is_for_cpu:
         return done
-    for node in live_nodes(model, "MatMul"):
-        code, kernel = operands(node)[0], constant(node.inputs[1])
-        if kernel is None or kernel.ndim != 2 or kernel.dtype != np.float32:
-            continue
+    for product in _large_products(model, _SMALLEST_AFTER_TOP_K):
+        code, kernel = operands(product)
         scatter = _after_top_k(code)
-        smallest = _SMALLEST_AFTER_TOP_K if scatter else _SMALLEST_AFTER_A_THRESHOLD
-        is_code = scatter is not None or _is_after_a_threshold(code)
-        if not is_code or kernel.size < smallest or node.graph is not model.graph:
+        if scatter is None:
             continue
-        if not np.isfinite(kernel).all():
-            run.decline(node, "the zeros of the code are multiplied, as a weight isn't finite")
-            continue
-        if scatter and int(dims(operands(scatter)[1])[-1]) * _SPARSITY[0] > len(kernel):
-            continue
-        op = Builder.before(node)
-        units, width = kernel.shape
-        if scatter:
-            routed = _route_top_k(op, scatter, units, width)
-        else:
-            routed = _route_threshold(op, op.reshape(code, -1, units), width)
-        y = op.reshape(_product(op, routed, operands(node)[1]), op.Shape(code, end=-1), width)
-        shapes.refine(y, dims(node.outputs[0]))
-        edit.replace(node.outputs[0], y)
-        done["sparse codes read by their active units"] += 1
+        k, (units, width) = int(dims(operands(scatter)[1])[-1]), map(int, dims(kernel))
+        if k * _SPARSITY[0] <= units and _has_finite_weights(product, run):
+            op = Builder.before(product)
+            _replace(op, product, _route_top_k(op, scatter, units, width))
+            done[_REWRITE] += 1
     for node in live_nodes(model, "TopK"):
         if _rank_without_copies(node):
             done["values ranked without a copy"] += 1
     return done
+
+
+def read_rows_after_thresholds(model: ir.Model, run: Run) -> Counter[str]:
+    done: Counter[str] = Counter()
+    if not run.is_for_cpu:
+        return done
+    for product in _large_products(model, _SMALLEST_AFTER_A_THRESHOLD):
+        code, kernel = operands(product)
+        if _is_after_a_threshold(code) and _has_finite_weights(product, run):
+            op, (units, width) = Builder.before(product), map(int, dims(kernel))
+            _replace(op, product, _route_threshold(op, op.reshape(code, -1, units), width))
+            done[_REWRITE] += 1
+    return done
+
+
+def _large_products(model: ir.Model, smallest: int) -> Iterator[ir.Node]:
+    for node in live_nodes(model, "MatMul"):
+        kernel = constant(node.inputs[1])
+        if kernel is None or kernel.ndim != 2 or kernel.dtype != np.float32:
+            continue
+        if kernel.size >= smallest and node.graph is model.graph:
+            yield node
+
+
+def _has_finite_weights(product: ir.Node, run: Run) -> bool:
+    if np.isfinite(np.asarray(constant(product.inputs[1]))).all():
+        return True
+    run.decline(product, "the zeros of the code are multiplied, as a weight isn't finite")
+    return False
 
 
 def _rank_without_copies(top_k: ir.Node) -> bool:
@@ -194,7 +211,11 @@ def _active_units(op: Builder, code: Value, width: int) -> list[Value]:
     return [op.Gather(each, entries) for each in lists]
 
 
-def _product(op: Builder, routed: _Routed, kernel: Value) -> Value:
+def _replace(op: Builder, product: ir.Node, routed: _Routed) -> None:
+    code, kernel = operands(product)
     rows = op.Gather(kernel, routed.places)
     sparse = op.Squeeze(op.MatMul(op.Unsqueeze(routed.values, [1]), rows), [1])
-    return op.Concat(sparse, op.MatMul(routed.dense, kernel), axis=0)
+    both = op.Concat(sparse, op.MatMul(routed.dense, kernel), axis=0)
+    y = op.reshape(both, op.Shape(code, end=-1), int(dims(kernel)[1]))
+    shapes.refine(y, dims(product.outputs[0]))
+    edit.replace(product.outputs[0], y)

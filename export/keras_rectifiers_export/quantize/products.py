@@ -47,6 +47,21 @@ def _layout(node: ir.Node) -> tuple[ir.Value, bool]:
     return stored, node.inputs[1] is not stored
 
 
+def reader_groups(graph: ir.Graph) -> list[list[ir.Node]]:
+    """The nodes that are quantized together or not at all, since they read one matrix.
+
+    Products that read it both ways, as a tied encoder and decoder do, are rounded apart.
+    """
+    layouts = {node: _layout(node) for node in graph if weights_of(node)}
+    products = {layout for node, layout in layouts.items() if node.op_type == "MatMul"}
+    groups: dict[tuple[ir.Value, bool], list[ir.Node]] = defaultdict(list)
+    for node, (weights, is_transposed) in layouts.items():
+        if node.op_type == "Gather":
+            is_transposed = (weights, False) not in products
+        groups[weights, is_transposed].append(node)
+    return list(groups.values())
+
+
 def _kernel(node: ir.Node) -> np.ndarray:
     """With a column for each output of a product, or each row of a table."""
     stored, is_transposed = _layout(node)

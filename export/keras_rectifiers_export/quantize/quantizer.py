@@ -43,15 +43,14 @@ class Quantizer:
         self.layer_of = {str(node.name): layer_of[str(node.name)] for node in static}
         convs = [node for node in static if node.op_type == "Conv"]
         self.weighted = {self.layer_of[str(node.name)] for node in convs}
-        owners: dict[ir.Value, str] = {}  # The readers of one matrix go together.
         inputs = {str(node.name): (str(operands(node)[0].name), 1) for node in convs}
-        for node in graph:
-            if weights := products.weights_of(node):
-                name = str(node.name)
-                self.layer_of[name] = owners.setdefault(weights, layer_of[name])
+        for group in products.reader_groups(graph):
+            owner = layer_of[str(group[0].name)]
+            self.weighted.add(owner)
+            for node in group:
+                self.layer_of[str(node.name)] = owner
                 if node.op_type == "MatMul":
-                    inputs[name] = (str(operands(node)[0].name), -1)
-        self.weighted |= set(owners.values())
+                    inputs[str(node.name)] = (str(operands(node)[0].name), -1)
         if not self.weighted:
             raise ExportError(
                 "The model has no Dense, convolution or Embedding weights that could be "
