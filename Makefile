@@ -4,6 +4,8 @@ HUB := .venv-hub/bin
 BACKENDS := jax torch==2.13.0
 PYTEST := pytest -q -n 2
 export TF_CPP_MIN_LOG_LEVEL ?= 3
+# Or each new process would compile TensorFlow's modules again, which takes ten seconds.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-backends test-hub test-oldest lint bench
 
