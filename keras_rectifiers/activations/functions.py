@@ -304,17 +304,12 @@ def apl(x: Tensor, a: Tensor = (0.0, 0.0), b: Tensor = _TWO_HINGES) -> Tensor:
 def maxout(x: Tensor, pieces: int = 2, axis: int = -1) -> Tensor:
     """The largest of each run of `pieces` neighbours along `axis`. Ties share the gradient."""
     check.runs_in(tuple(x.shape), pieces, axis)
-    runs, along = in_runs(x, pieces, axis), axis % len(x.shape) + 1
-    y = ops.max(runs, axis=along)
-    if keras.backend.backend() == "tensorflow":  # Under XLA its reduction skips a NaN.
-        return ops.where(ops.any(ops.isnan(runs), axis=along), like(math.nan, y), y)
-    return y
-
-
-def in_runs(x: Tensor, pieces: int, axis: int) -> Tensor:
-    """x with `axis` cut into runs, which lie along a new axis after it."""
     shape, axis = ops.shape(x), axis % len(x.shape)
-    return ops.reshape(x, (*shape[:axis], shape[axis] // pieces, pieces, *shape[axis + 1 :]))
+    runs = ops.reshape(x, (*shape[:axis], shape[axis] // pieces, pieces, *shape[axis + 1 :]))
+    y = ops.max(runs, axis=axis + 1)
+    if keras.backend.backend() == "tensorflow":  # Under XLA its reduction skips a NaN.
+        return ops.where(ops.any(ops.isnan(runs), axis=axis + 1), like(math.nan, y), y)
+    return y
 
 
 def _is_near(x: Tensor, theta: Tensor, bandwidth: float) -> Tensor:

@@ -1,5 +1,6 @@
 """The layers without weights. `functions` has the formulas."""
 
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -243,12 +244,9 @@ class Maxout(Rectifier):
     def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
         if not self._is_masked_along_its_axis(inputs, mask):
             return mask
-        axis = self.axis % len(inputs.shape)
-        if keras.backend.is_keras_tensor(mask):
-            shape = [*mask.shape]
-            shape[axis] = check.runs_in(tuple(shape), self.pieces, axis)
-            return keras.KerasTensor(shape, "bool")
-        return ops.any(functions.in_runs(mask, self.pieces, axis), axis=axis + 1)
+        before = (slice(None),) * (self.axis % len(inputs.shape))
+        pieces = [mask[(*before, slice(n, None, self.pieces))] for n in range(self.pieces)]
+        return functools.reduce(ops.logical_or, pieces)
 
     def _is_masked_along_its_axis(self, inputs: Tensor, mask: Tensor) -> bool:
         return mask is not None and self.axis % len(inputs.shape) < len(mask.shape)

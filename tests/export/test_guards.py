@@ -120,13 +120,17 @@ def test_pickled_weights_are_not_loaded(marker, tmp_path):
     ],
 )
 def test_a_keras_3_file_names_only_functions_that_compute(entry, tmp_path):
-    def change(config, members):
-        config["config"]["layers"][1]["config"]["function"] = entry
+    def loaded_with(entry):
+        def change(config, members):
+            config["config"]["layers"][1]["config"]["function"] = entry
 
-    chain((2,), keras.layers.Lambda(keras.ops.abs)).save(file := tmp_path / "m.keras")
-    np.testing.assert_array_equal(load_model(file)(-np.ones((1, 2))), [[1, 1]])
+        chain((2,), keras.layers.Lambda(keras.activations.relu)).save(tmp_path / "m.keras")
+        return load_model(rezipped(tmp_path / "m.keras", change))
+
+    absolute = loaded_with(function("keras.ops", "abs"))
+    np.testing.assert_array_equal(absolute(-np.ones((1, 2))), [[1, 1]])
     with pytest.raises(UsageError, match="custom layer or function"):
-        load_model(rezipped(file, change))
+        loaded_with(entry)
 
 
 def saved_graph(folder, build, **options):

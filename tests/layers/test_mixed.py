@@ -171,10 +171,12 @@ def test_masks_pass_through_with_a_free_length(make, formula):
     np.testing.assert_allclose(y, formula(X[:, :3]).mean(axis=1), atol=1e-6)
 
 
-def test_masked_steps_do_not_compete_in_maxout():
+def test_masked_steps_do_not_compete_in_maxout(tmp_path):
     steps = [layers.Masking(), kr.Maxout(axis=1), layers.GlobalAveragePooling1D()]
     x = np.float32([-3, -2, -1, 0, 0, 0]).reshape(1, 6, 1)
-    y = keras.Sequential([keras.Input((None, 1)), *steps]).predict_on_batch(x)
+    inputs = keras.Input((None, 1))
+    keras.Model(inputs, steps[2](steps[1](steps[0](inputs)))).save(tmp_path / "model.keras")
+    y = keras.saving.load_model(tmp_path / "model.keras").predict_on_batch(x)
     np.testing.assert_array_equal(y, [[-1.5]])
 
 

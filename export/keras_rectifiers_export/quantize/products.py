@@ -211,6 +211,8 @@ def _by_row(add: Nodes, x: ir.Value, factors: np.ndarray) -> tuple[ir.Value, ir.
     steps = add("Max", add.reduce("ReduceMax", sizes), 1e-30)
     if may_hold_nan(x):  # A maximum may drop it, and a byte can't hold it.
         steps = add("Add", steps, add("Mul", add.reduce("ReduceSum", sizes), 0.0))
+    # An old onnxruntime doesn't reduce the last axis of an empty tensor.
+    steps = add("Slice", steps, np.array([0]), np.array([1]), np.array([-1]))
     shares = add("Div", balanced, steps)
     if add.opset > LAST_QUANTIZING_OPSET:
         rounded = add("Add", add("Mul", shares, 127.0), _ZERO + 0.5)
